@@ -1,0 +1,1 @@
+//! Internal to Forebay: the headers of GGUF and safetensors checkpoints.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the CPU back end.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the device interface, leases and the scalar reference.

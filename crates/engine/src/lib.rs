@@ -1,0 +1,1 @@
+//! Internal to Forebay: the planner and the executor.

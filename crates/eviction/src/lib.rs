@@ -1,0 +1,1 @@
+//! Internal to Forebay: which cached expert to give up.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the expert cache and the reads that fill it.

@@ -1,0 +1,165 @@
+//! Internal to Forebay: weight formats and their scalar decoders.
+//!
+//! A [`Format`] gives the geometry of a matrix's bytes, a [`Matrix`] says where they lie in a
+//! checkpoint, and a [`View`] reads them once they are in memory.
+
+mod blocks;
+mod floats;
+mod matrix;
+mod view;
+
+pub use blocks::{BLOCK, Block, FP4_DOUBLED};
+pub use floats::{e4m3, e8m0};
+pub use matrix::{Extent, GeometryError, Matrix};
+pub use view::View;
+
+/// How the values of a matrix are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Format {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an f32.
+    Bf16,
+    /// Integers, for tables of ids.
+    I32,
+    /// Integers, for tables of ids and hash constants.
+    I64,
+    /// E4M3 bytes, times one scale for each 128 x 128 tile from a separate plane.
+    Fp8(Scale),
+    /// E2M1 nibbles in sequence, times one E8M0 scale for each 32 from a separate plane.
+    Fp4,
+    /// GGUF: E2M1 nibbles with an E8M0 scale, in blocks of 32.
+    Mxfp4,
+    /// GGUF: 8-bit codes in blocks of 32.
+    Q8_0,
+    /// GGUF: 5-bit codes in blocks of 32.
+    Q5_0,
+    /// GGUF: 4-bit codes in blocks of 256, with a scale and a minimum for each 32.
+    Q4K,
+    /// GGUF: 5-bit codes in blocks of 256, with a scale and a minimum for each 32.
+    Q5K,
+    /// GGUF: 6-bit codes in blocks of 256, with a scale for each 16.
+    Q6K,
+}
+
+/// The type of the entries in a scale plane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Scale {
+    /// IEEE single precision.
+    F32,
+    /// The upper half of an f32.
+    Bf16,
+    /// A power of two in one byte.
+    E8m0,
+}
+
+/// The grid of a scale plane. Tiles at the lower and right edges may be short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScalePlane {
+    /// The type of an entry.
+    pub scale: Scale,
+    /// Matrix rows that share a scale.
+    pub tile_rows: usize,
+    /// Matrix columns that share a scale.
+    pub tile_cols: usize,
+}
+
+/// How an integer format's terms are formed: a weight is `code * scale - minimum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grouping {
+    /// Weights that share a scale: 16 or 32.
+    pub width: usize,
+    /// Whether groups have a minimum.
+    pub minimum: bool,
+}
+
+impl Scale {
+    /// The size of one entry.
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::Bf16 => 2,
+            Self::E8m0 => 1,
+        }
+    }
+}
+
+impl ScalePlane {
+    /// The size of the scales that one row of `cols` weights uses.
+    pub const fn row_bytes(self, cols: usize) -> usize {
+        cols.div_ceil(self.tile_cols) * self.scale.bytes()
+    }
+}
+
+impl Format {
+    /// The name that users know.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "F32",
+            Self::F16 => "F16",
+            Self::Bf16 => "BF16",
+            Self::I32 => "I32",
+            Self::I64 => "I64",
+            Self::Fp8(_) => "FP8",
+            Self::Fp4 => "FP4",
+            Self::Mxfp4 => "MXFP4",
+            Self::Q8_0 => "Q8_0",
+            Self::Q5_0 => "Q5_0",
+            Self::Q4K => "Q4_K",
+            Self::Q5K => "Q5_K",
+            Self::Q6K => "Q6_K",
+        }
+    }
+
+    /// The weights and the bytes in the smallest whole unit of a row.
+    pub const fn unit(self) -> (usize, usize) {
+        match self {
+            Self::F32 | Self::I32 => (1, 4),
+            Self::F16 | Self::Bf16 => (1, 2),
+            Self::I64 => (1, 8),
+            Self::Fp8(_) => (1, 1),
+            Self::Fp4 => (32, 16),
+            Self::Mxfp4 => (32, 17),
+            Self::Q8_0 => (32, 34),
+            Self::Q5_0 => (32, 22),
+            Self::Q4K => (256, 144),
+            Self::Q5K => (256, 176),
+            Self::Q6K => (256, 210),
+        }
+    }
+
+    /// The size of a row of `cols` weights, less any scale plane.
+    pub const fn row_bytes(self, cols: usize) -> usize {
+        let (weights, bytes) = self.unit();
+        cols / weights * bytes
+    }
+
+    /// The grid of the scales, if they lie apart from the data.
+    pub const fn scale_plane(self) -> Option<ScalePlane> {
+        let (scale, tile_rows, tile_cols) = match self {
+            Self::Fp8(scale) => (scale, 128, 128),
+            Self::Fp4 => (Scale::E8m0, 1, 32),
+            _ => return None,
+        };
+        Some(ScalePlane { scale, tile_rows, tile_cols })
+    }
+
+    /// The grouping, if weights are small integers times a scale and so allow integer dot products.
+    pub const fn grouping(self) -> Option<Grouping> {
+        let (width, minimum) = match self {
+            Self::F32 | Self::F16 | Self::Bf16 | Self::I32 | Self::I64 | Self::Fp8(_) => return None,
+            Self::Fp4 | Self::Mxfp4 | Self::Q8_0 | Self::Q5_0 => (32, false),
+            Self::Q4K | Self::Q5K => (32, true),
+            Self::Q6K => (16, false),
+        };
+        Some(Grouping { width, minimum })
+    }
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the memory and processors that this process may use.

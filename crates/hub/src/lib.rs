@@ -1,0 +1,1 @@
+//! Internal to Forebay: downloads from Hugging Face.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: each architecture, as a function from checkpoint to program.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: from logits to a token.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: the pages and blocks that hold what a sequence remembers.

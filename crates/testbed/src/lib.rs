@@ -1,0 +1,1 @@
+//! Internal to Forebay: seeded checkpoints for tests.

@@ -1,0 +1,1 @@
+//! Internal to Forebay: tokenizers and prompt formats.
