@@ -1,0 +1,97 @@
+//! Random matrices in every format.
+
+use forebay_format::{Format, Scale};
+use half::{bf16, f16};
+
+use crate::rng::Rng;
+
+/// The data and the scale plane (empty if the format has none) of a seeded matrix.
+///
+/// Its values have a mean near 0 and a variance near `1 / cols`. A quantised format gets every valid
+/// code and a different scale for each block. An integer format gets values in `0..cols`.
+///
+/// # Panics
+/// If `cols` is not a whole number of the format's units.
+pub fn random_matrix(format: Format, rows: usize, cols: usize, seed: u64) -> (Vec<u8>, Vec<u8>) {
+    matrix(format, rows, cols, (cols as f32).sqrt().recip(), &mut Rng::new(seed))
+}
+
+pub(crate) fn matrix(
+    format: Format,
+    rows: usize,
+    cols: usize,
+    deviation: f32,
+    rng: &mut Rng,
+) -> (Vec<u8>, Vec<u8>) {
+    assert!(cols.is_multiple_of(format.unit().0), "a {format} row cannot have {cols} weights");
+    // The root mean square of a weight whose bits are all random and whose scale is 1.
+    let code_size = match format {
+        Format::F32 | Format::F16 | Format::Bf16 => {
+            return (floats(format, (0..rows * cols).map(|_| rng.normal() * deviation)), Vec::new());
+        }
+        Format::I32 | Format::I64 => {
+            return (integers(format, (0..rows * cols).map(|_| rng.below(cols) as i64)), Vec::new());
+        }
+        Format::Fp8(_) => 100.0,
+        Format::Fp4 | Format::Mxfp4 => 2.93,
+        Format::Q8_0 => 73.9,
+        Format::Q5_0 => 9.25,
+        Format::Q4K => 258.0,
+        Format::Q5K => 527.0,
+        Format::Q6K => 1366.0,
+    };
+    let mut data = rng.bytes(rows * format.row_bytes(cols));
+    let mut scale = || deviation / code_size * (0.5 + rng.unit());
+    if let Some(plane) = format.scale_plane() {
+        if let Format::Fp8(_) = format {
+            // E4M3's two NaNs.
+            data.iter_mut().filter(|byte| **byte & 0x7f == 0x7f).for_each(|byte| *byte -= 1);
+        }
+        let scales = (0..rows.div_ceil(plane.tile_rows) * cols.div_ceil(plane.tile_cols)).map(|_| scale());
+        let scales = match plane.scale {
+            Scale::F32 => floats(Format::F32, scales),
+            Scale::Bf16 => floats(Format::Bf16, scales),
+            Scale::E8m0 => scales.map(e8m0).collect(),
+        };
+        return (data, scales);
+    }
+    for unit in data.chunks_exact_mut(format.unit().1) {
+        // ggml's quantisers write scales of either sign in the formats without minimums.
+        let signed = if unit[0] & 1 == 0 { scale() } else { -scale() };
+        let mut put =
+            |at: usize, value| unit[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+        match format {
+            Format::Mxfp4 => unit[0] = e8m0(signed.abs()),
+            Format::Q4K | Format::Q5K => {
+                let mean_code = if format == Format::Q4K { 7.5 } else { 15.5 };
+                put(0, signed.abs());
+                put(2, signed.abs() * mean_code);
+            }
+            Format::Q6K => put(208, signed),
+            _ => put(0, signed),
+        }
+    }
+    (data, Vec::new())
+}
+
+/// The nearest power of two.
+fn e8m0(value: f32) -> u8 {
+    ((value.to_bits() + (1 << 22)) >> 23) as u8
+}
+
+pub(crate) fn floats(format: Format, values: impl Iterator<Item = f32>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for value in values {
+        match format {
+            Format::F32 => bytes.extend_from_slice(&value.to_le_bytes()),
+            Format::F16 => bytes.extend_from_slice(&f16::from_f32(value).to_le_bytes()),
+            Format::Bf16 => bytes.extend_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            _ => panic!("{format} is not a plain float"),
+        }
+    }
+    bytes
+}
+
+pub(crate) fn integers(format: Format, values: impl Iterator<Item = i64>) -> Vec<u8> {
+    values.flat_map(|value| value.to_le_bytes().into_iter().take(format.unit().1)).collect()
+}
