@@ -1,1 +1,82 @@
 //! Internal to Forebay: the headers of GGUF and safetensors checkpoints.
+//!
+//! [`Checkpoint::open`] checks every file against its header, so each extent that it later hands out
+//! lies inside its file and overlaps no other. A tensor's type is judged only when
+//! [`Checkpoint::matrix`] asks for it, because checkpoints also hold tensors that the engine never uses.
+
+mod error;
+mod file;
+mod gguf;
+mod json;
+pub mod layout;
+mod safetensors;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+use forebay_format::Matrix;
+use serde_json::{Map, Value};
+
+pub use error::Error;
+pub use json::read_json;
+use layout::Layout;
+use tensors::Tensors;
+
+/// A model's files, described by their headers. No tensor data is read.
+#[derive(Debug)]
+pub struct Checkpoint {
+    metadata: Metadata,
+    tensors: Tensors,
+}
+
+/// What a checkpoint says about its model.
+#[derive(Clone, Debug)]
+pub enum Metadata {
+    /// A Hugging Face folder.
+    Safetensors {
+        /// Where the tokenizer's files lie too.
+        folder: PathBuf,
+        /// The contents of `config.json`.
+        config: Map<String, Value>,
+    },
+    /// Every key of the first part. Integers are exact. JSON has no number for a float that is not
+    /// finite, so that becomes the string `NaN`, `inf` or `-inf`.
+    Gguf(Map<String, Value>),
+}
+
+impl Checkpoint {
+    /// Opens a model, given its folder or any one of its weight files.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let (metadata, tensors) = match layout::detect(path)? {
+            Layout::Safetensors { folder } => safetensors::open(folder)?,
+            Layout::Gguf { part } => gguf::open(&part)?,
+        };
+        Ok(Self { metadata, tensors })
+    }
+
+    /// The weight files, which [`forebay_format::Extent::file`] indexes.
+    pub fn files(&self) -> &[PathBuf] {
+        self.tensors.files()
+    }
+
+    /// The model's settings.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// A tensor's dimensions as stored, outermost first for GGUF too. FP4 in safetensors counts bytes.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|tensor| &*tensor.shape)
+    }
+
+    /// A tensor with its leading dimensions flattened into rows, paired with its scales.
+    ///
+    /// Call this before [`Self::shape`] for a tensor that must exist: AWQ, GPTQ and the like store
+    /// weights under other names, and the error then names the scheme.
+    pub fn matrix(&self, name: &str) -> Result<Matrix, Error> {
+        match &self.metadata {
+            Metadata::Safetensors { config, .. } => safetensors::matrix(&self.tensors, config, name),
+            Metadata::Gguf(_) => self.tensors.require(name)?.plain_matrix(name),
+        }
+    }
+}
