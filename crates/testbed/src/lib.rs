@@ -1,10 +1,23 @@
 //! Internal to Forebay: seeded checkpoints for tests.
+//!
+//! A [`Case`] is a tiny model with random weights in a published layout, and the logits that
+//! transformers computes from it. To add one, declare its tensors in `models`, list it in `case.rs`,
+//! and run `scripts/reference_logits.py NAME`.
 
+// `json!` recurses once for each token of a config.
+#![recursion_limit = "256"]
+
+mod case;
+mod layouts;
+mod models;
 mod random;
 mod rng;
+mod tensors;
+mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
+pub use case::Case;
 pub use random::random_matrix;
 
 /// A path in the test data that lies beside the checkout. Only ignored tests use it.

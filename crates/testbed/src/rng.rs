@@ -2,9 +2,10 @@
 //! uses neither another crate nor the platform's mathematical functions.
 
 /// The SplitMix64 generator.
-pub(crate) struct Rng(u64);
+pub(crate) struct Rng(pub u64);
 
 impl Rng {
+    /// Scrambles the seed, so that related seeds give unrelated streams.
     pub fn new(seed: u64) -> Self {
         Self(Self(seed).next())
     }

@@ -1,0 +1,8 @@
+//! One module for each architecture: its config and its tensors.
+//!
+//! Sizes are unlike each other and constants are not the usual ones, so that a mix-up or an unread key
+//! shows. Gains are chosen so that every tensor moves the logits, which the reference script checks.
+
+pub(crate) mod deepseek_v4;
+pub(crate) mod granitemoe;
+pub(crate) mod qwen4_exp;
