@@ -33,8 +33,8 @@ impl Block {
     pub fn values(&self) -> [f32; BLOCK] {
         let mut out = [0.0; BLOCK];
         for half in 0..2 {
-            for i in half * 16..half * 16 + 16 {
-                out[i] = f32::from(self.codes[i]) * self.scales[half] - self.minimums[half];
+            for (out, &code) in out[half * 16..][..16].iter_mut().zip(&self.codes[half * 16..]) {
+                *out = f32::from(code) * self.scales[half] - self.minimums[half];
             }
         }
         out

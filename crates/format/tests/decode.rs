@@ -1,0 +1,106 @@
+//! The scalar decoders against the `gguf` Python package, and against the Open Compute Project's
+//! definitions of E4M3, E2M1 and E8M0.
+
+use forebay_format::{BLOCK, Format, Scale, View, e4m3, e8m0};
+
+fn decode(view: View) -> Vec<f32> {
+    let mut values = vec![f32::NAN; view.rows() * view.cols()];
+    values.chunks_mut(view.cols()).enumerate().for_each(|(row, out)| view.decode_row(row, out));
+    values
+}
+
+/// `scripts/reference_logits.py formats` makes the vectors: 1,024 packed weights, then their values.
+#[test]
+fn gguf_formats_match_the_gguf_package() {
+    use Format::{Bf16, F16, Mxfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
+    for format in [F16, Bf16, Q8_0, Q5_0, Q4K, Q5K, Q6K, Mxfp4] {
+        let file =
+            std::fs::read(format!("{}/tests/vectors/{format}.bin", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let (data, expected) = file.split_at(format.row_bytes(1024));
+        let expected: Vec<_> =
+            expected.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+        let view = View::new(format, 2, 512, data, &[]);
+        assert_eq!(decode(view), expected, "{format}");
+
+        let Some(grouping) = format.grouping() else { continue };
+        for (index, expected) in expected.chunks(BLOCK).enumerate() {
+            let block = view.block(index / 16, index % 16);
+            assert_eq!(block.values(), expected, "{format}");
+            assert!(grouping.minimum || block.minimums == [0.0; 2], "{format}");
+            let halves_agree = block.scales[0] == block.scales[1] && block.minimums[0] == block.minimums[1];
+            assert!(grouping.width == 16 || halves_agree, "{format}");
+        }
+    }
+}
+
+/// A sign bit, then an exponent with the usual bias, then a mantissa. Exponent 0 is subnormal.
+fn minifloat(code: u8, exponent_bits: u8, mantissa_bits: u8) -> f32 {
+    let fraction = f32::from(code % (1 << mantissa_bits)) / f32::from(1_u8 << mantissa_bits);
+    let exponent = i32::from((code >> mantissa_bits) % (1 << exponent_bits));
+    let bias = (1 << (exponent_bits - 1)) - 1;
+    let magnitude = (f32::from(exponent > 0) + fraction) * 2_f32.powi(exponent.max(1) - bias);
+    if code >> (exponent_bits + mantissa_bits) == 0 { magnitude } else { -magnitude }
+}
+
+#[test]
+fn every_e4m3_code() {
+    assert_eq!([0x01, 0x08, 0x38, 0x7e, 0xfe].map(e4m3), [1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -448.0]);
+    for code in 0..=255 {
+        match code {
+            0x7f | 0xff => assert!(e4m3(code).is_nan()),
+            _ => assert_eq!(e4m3(code).to_bits(), minifloat(code, 4, 3).to_bits(), "{code:#x}"),
+        }
+    }
+}
+
+#[test]
+fn every_e8m0_code() {
+    for code in 0..255 {
+        assert_eq!(f64::from(e8m0(code)), 2_f64.powi(i32::from(code) - 127));
+    }
+    assert!(!e8m0(255).is_finite());
+}
+
+#[test]
+fn fp4_has_the_low_nibble_first_and_a_scale_for_each_32() {
+    let data: Vec<u8> = (0..=255).collect();
+    let scales: Vec<u8> = (120..136).collect();
+    for (i, value) in decode(View::new(Format::Fp4, 4, 128, &data, &scales)).into_iter().enumerate() {
+        let code = [data[i / 2] % 16, data[i / 2] / 16][i % 2];
+        assert_eq!(value, minifloat(code, 2, 1) * 2_f32.powi(i as i32 / 32 - 7), "weight {i}");
+    }
+}
+
+#[test]
+fn fp8_scales_cover_128_by_128_even_when_the_last_blocks_are_short() {
+    let (rows, cols) = (130, 300);
+    let data: Vec<u8> = (0..rows * cols).map(|i| (i % 127 + i % 2 * 128) as u8).collect();
+    let factors = [0.25_f32, 0.5, 1.0, 2.0, 4.0, 8.0];
+    for (scale, plane) in [
+        (Scale::F32, factors.map(f32::to_le_bytes).concat()),
+        (Scale::Bf16, factors.map(|factor| half::bf16::from_f32(factor).to_le_bytes()).concat()),
+        (Scale::E8m0, (125..131).collect()),
+    ] {
+        for (i, value) in
+            decode(View::new(Format::Fp8(scale), rows, cols, &data, &plane)).into_iter().enumerate()
+        {
+            let factor = factors[i / cols / 128 * 3 + i % cols / 128];
+            assert_eq!(value, minifloat(data[i], 4, 3) * factor, "{scale:?}, weight {i}");
+        }
+    }
+}
+
+#[test]
+fn plain_numbers_are_little_endian_and_integers_exact() {
+    let floats = [1.5_f32, -3e-40].map(f32::to_le_bytes).concat();
+    let view = View::new(Format::F32, 2, 1, &floats, &[]);
+    assert_eq!((decode(view), view.integers(0)), (vec![1.5, -3e-40], None));
+
+    let narrow = [7_i32, -2].map(i32::to_le_bytes).concat();
+    let view = View::new(Format::I32, 2, 1, &narrow, &[]);
+    assert_eq!((decode(view), view.integers(1)), (vec![7.0, -2.0], Some(vec![-2])));
+
+    let wide = [-7, i64::MAX - 2].map(i64::to_le_bytes).concat();
+    let view = View::new(Format::I64, 2, 1, &wide, &[]);
+    assert_eq!((decode(view)[0], view.integers(1)), (-7.0, Some(vec![i64::MAX - 2])));
+}
