@@ -76,7 +76,7 @@ impl Checkpoint {
     pub fn matrix(&self, name: &str) -> Result<Matrix, Error> {
         match &self.metadata {
             Metadata::Safetensors { config, .. } => safetensors::matrix(&self.tensors, config, name),
-            Metadata::Gguf(_) => self.tensors.require(name)?.plain_matrix(name),
+            Metadata::Gguf(_) => gguf::matrix(&self.tensors, name),
         }
     }
 }

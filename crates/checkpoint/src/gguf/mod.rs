@@ -6,6 +6,7 @@ mod values;
 
 use std::path::{Path, PathBuf};
 
+use forebay_format::Matrix;
 use serde_json::{Map, Value};
 
 use crate::file::{Cursor, is_absent};
@@ -42,6 +43,15 @@ pub(crate) fn open(part: &Path) -> Result<(Metadata, Tensors), Error> {
         return Err(Error::Inconsistent { path: path.clone(), fault });
     }
     Ok((Metadata::Gguf(first), tensors))
+}
+
+pub(crate) fn matrix(tensors: &Tensors, name: &str) -> Result<Matrix, Error> {
+    let matrix = tensors.require(name)?.plain_matrix(name)?;
+    // Files that derive from NVFP4 or FP8 releases keep a factor for the whole weight beside it.
+    if name.strip_suffix(".weight").is_some_and(|module| tensors.get(&format!("{module}.scale")).is_some()) {
+        return Err(Error::unsupported(name, format!("{} with a separate `scale`", matrix.format)));
+    }
+    Ok(matrix)
 }
 
 /// Checks that a file is the part that its name says.
