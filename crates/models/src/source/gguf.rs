@@ -158,10 +158,7 @@ const DEEPSEEK4: Layout = Layout {
     unsupported: &[],
 };
 
-fn rename<'a>(
-    mut names: impl Iterator<Item = &'static (&'static str, &'static str)>,
-    name: &'a str,
-) -> &'a str {
+fn rename(mut names: impl Iterator<Item = &'static (&'static str, &'static str)>, name: &str) -> &str {
     names.find(|(released, _)| *released == name).map_or(name, |(_, stored)| stored)
 }
 

@@ -1,0 +1,6 @@
+//! Programs from checkpoints, and errors from those that are inconsistent.
+
+mod errors;
+mod hollow;
+mod oracle;
+mod programs;
