@@ -5,16 +5,20 @@ use sysinfo::System;
 use crate::Memory;
 
 pub(crate) fn memory() -> Memory {
-    let mut system = System::new();
-    system.refresh_memory();
-    if system.total_memory() == 0 {
-        log::warn!("this system does not report how much memory it has");
+    match System::new() {
+        Ok(mut system) => {
+            system.refresh_memory();
+            Memory { total: system.total_memory(), available: system.available_memory() }
+        }
+        Err(error) => {
+            log::warn!("cannot tell how much memory is free: {error}");
+            Memory { total: 0, available: 0 }
+        }
     }
-    Memory { total: system.total_memory(), available: system.available_memory() }
 }
 
 pub(crate) fn physical_cores() -> Option<usize> {
-    System::physical_core_count()
+    System::physical_core_count().ok()
 }
 
 pub(crate) fn peak_resident() -> Option<u64> {
