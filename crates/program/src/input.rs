@@ -28,6 +28,7 @@ pub struct NgramHash {
 
 /// The source of a value that no op computes.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a program has a handful of inputs")]
 pub enum Input {
     /// The token's row of a table.
     Embedding(Table),

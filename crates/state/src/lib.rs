@@ -1,1 +1,129 @@
 //! Internal to Forebay: the pages and blocks that hold what a sequence remembers.
+//!
+//! State can be forked but never cut back, since windows and cells forget the positions before.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use forebay_device::{BlockId, Device, PageId, Segment, StateSize};
+use forebay_program::PAGE;
+
+/// Why state is not to be had.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The plan's pages or blocks are all in use.
+    #[error("the state that the plan reserved is all in use; end a sequence first")]
+    Exhausted,
+    /// A step began and did not finish.
+    #[error("this sequence's state was lost when a step failed or was stopped; start it again")]
+    Broken,
+    /// A copy failed.
+    #[error(transparent)]
+    Device(#[from] forebay_device::Error),
+}
+
+/// Unused indices. The latest returned is the next taken, so that little memory is touched.
+#[derive(Clone)]
+struct FreeList(Arc<Mutex<Vec<usize>>>);
+
+/// An index that goes back to its list when dropped.
+struct Held {
+    index: usize,
+    home: FreeList,
+}
+
+impl FreeList {
+    fn new(count: usize) -> Self {
+        Self(Arc::new(Mutex::new((0..count).rev().collect())))
+    }
+
+    fn take(&self) -> Result<Held, Error> {
+        let index = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop().ok_or(Error::Exhausted)?;
+        Ok(Held { index, home: self.clone() })
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.home.0.lock().unwrap_or_else(PoisonError::into_inner).push(self.index);
+    }
+}
+
+/// Hands out a device's pages and blocks.
+pub struct Pool {
+    pages: FreeList,
+    blocks: FreeList,
+}
+
+/// The tokens that a model has read, and its state after them. Dropping it frees the state.
+pub struct Sequence {
+    tokens: Vec<u32>,
+    /// Full pages may be shared with forks. The last, while it has room, never is.
+    pages: Vec<Arc<Held>>,
+    block: Held,
+    broken: bool,
+}
+
+impl Pool {
+    /// For a device with pools of this size.
+    pub fn new(size: StateSize) -> Self {
+        Self { pages: FreeList::new(size.pages), blocks: FreeList::new(size.blocks) }
+    }
+
+    /// An empty sequence.
+    pub fn start(&self, device: &mut dyn Device) -> Result<Sequence, Error> {
+        let block = self.blocks.take()?;
+        device.set_block(None, BlockId(block.index))?;
+        Ok(Sequence { tokens: Vec::new(), pages: Vec::new(), block, broken: false })
+    }
+
+    /// An independent copy, which shares the full pages.
+    pub fn fork(&self, device: &mut dyn Device, from: &Sequence) -> Result<Sequence, Error> {
+        from.check()?;
+        let full = from.tokens.len() / PAGE;
+        let mut pages = from.pages[..full].to_vec();
+        if !from.tokens.len().is_multiple_of(PAGE) {
+            let page = self.pages.take()?;
+            device.copy_page(PageId(from.pages[full].index), PageId(page.index))?;
+            pages.push(Arc::new(page));
+        }
+        let block = self.blocks.take()?;
+        device.set_block(Some(BlockId(from.block.index)), BlockId(block.index))?;
+        Ok(Sequence { tokens: from.tokens.clone(), pages, block, broken: false })
+    }
+
+    /// Makes room for `count` more tokens.
+    pub fn reserve(&self, sequence: &mut Sequence, count: usize) -> Result<(), Error> {
+        sequence.check()?;
+        while sequence.pages.len() * PAGE < sequence.tokens.len() + count {
+            sequence.pages.push(Arc::new(self.pages.take()?));
+        }
+        Ok(())
+    }
+}
+
+impl Sequence {
+    /// The tokens read so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Fails if a step left the state half written.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.broken { Err(Error::Broken) } else { Ok(()) }
+    }
+
+    /// Gives reserved positions to rows of a step. The sequence is broken until [`Sequence::commit`].
+    pub fn open(&mut self, rows: Range<usize>) -> Segment {
+        self.broken = true;
+        let pages = &self.pages[..(self.tokens.len() + rows.len()).div_ceil(PAGE)];
+        let pages = pages.iter().map(|page| PageId(page.index)).collect();
+        Segment { rows, position: self.tokens.len(), pages, block: BlockId(self.block.index) }
+    }
+
+    /// Records the tokens of a step that finished.
+    pub fn commit(&mut self, tokens: &[u32]) {
+        self.tokens.extend_from_slice(tokens);
+        self.broken = false;
+    }
+}

@@ -1,0 +1,221 @@
+//! Matrix products: cut into tasks of some rows by some tokens, each of which computes whole sums.
+
+mod decoders;
+mod float;
+mod integer;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forebay_device::reference::math::{LANES, dot};
+use forebay_device::reference::matmul::{Rounded, integer_dot, round};
+use forebay_format::{BLOCK, Format, View};
+
+use crate::pool::Parted;
+use crate::simd::{Isa, MOST_LANES, with_simd};
+use crate::{Threads, float_room};
+
+/// Tokens that meet a decoded block. More would amortise decoding no further.
+const MOST_TOKENS: usize = 48;
+
+/// A task's inputs should stay in the second-level cache.
+const INPUT_BYTES: usize = 224 << 10;
+
+/// Weights in a task: enough to hide its fixed costs, and few enough to balance threads.
+const TASK_BYTES: usize = 32 << 10;
+
+/// Where each token's row begins in a buffer.
+#[derive(Clone, Copy)]
+pub struct Lines<'a> {
+    /// The offset of line 0.
+    pub start: usize,
+    /// From one line to the next.
+    pub stride: usize,
+    /// The line of each token. Without it, token `t` has line `t`.
+    pub lines: Option<&'a [u32]>,
+}
+
+impl Lines<'_> {
+    #[inline(always)]
+    fn offset(&self, token: usize) -> usize {
+        self.start + self.lines.map_or(token, |lines| lines[token] as usize) * self.stride
+    }
+}
+
+/// Some rows of a matrix times some tokens.
+pub struct Product<'a> {
+    pub weight: View<'a>,
+    pub rows: Range<usize>,
+    pub tokens: usize,
+    /// Each is as long as the matrix is wide.
+    pub inputs: Lines<'a>,
+    /// Row `r` of the matrix goes to entry `r` of the line.
+    pub outputs: Lines<'a>,
+}
+
+/// One thread's share of a [`Product`].
+struct Task<'a> {
+    weight: View<'a>,
+    rows: Range<usize>,
+    tokens: Range<usize>,
+    product: &'a Product<'a>,
+    x: &'a [f32],
+    out: &'a Parted<'a>,
+    /// Equal in tasks whose rounded inputs are.
+    key: Key,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Key {
+    call: u64,
+    product: usize,
+    token: usize,
+    format: Format,
+}
+
+impl<'a> Task<'a> {
+    #[inline(always)]
+    fn input(&self, token: usize) -> &'a [f32] {
+        &self.x[self.product.inputs.offset(self.tokens.start + token)..][..self.weight.cols()]
+    }
+
+    #[inline(always)]
+    fn write(&self, token: usize, row: usize, values: &[f32]) {
+        debug_assert!(
+            token < self.tokens.len() && self.rows.start <= row && row + values.len() <= self.rows.end
+        );
+        let start = self.product.outputs.offset(self.tokens.start + token) + row;
+        // SAFETY: tasks of a product differ in rows or tokens, and `multiply`'s caller keeps
+        // products and tokens apart.
+        unsafe { self.out.part(start..start + values.len()) }.copy_from_slice(values);
+    }
+}
+
+/// A thread's buffers. Each thread rounds inputs for itself, which spares a parallel region.
+#[derive(Default)]
+pub struct Scratch {
+    holds: Option<Key>,
+    prepared: Vec<integer::Prepared>,
+    rounded: Vec<Rounded>,
+    decoded: Vec<f32>,
+}
+
+impl Scratch {
+    /// An upper bound, for matrices up to `cols` wide.
+    pub fn bytes(cols: usize) -> usize {
+        INPUT_BYTES + 6 * cols * size_of::<f32>()
+    }
+
+    /// Whether the task's inputs have yet to be rounded. The caller then does so.
+    fn needs(&mut self, task: &Task) -> bool {
+        self.holds.replace(task.key) != Some(task.key)
+    }
+}
+
+/// How a product is cut.
+struct Cut {
+    first_task: usize,
+    integer: bool,
+    tokens: usize,
+    rows: usize,
+    /// Tasks for each group of tokens.
+    strips: usize,
+    /// The first of the neighbouring products that have the same inputs and format.
+    same_inputs: usize,
+}
+
+/// Computes products of lines of `x` into lines of `out`. With `round`, integer formats round `x`.
+///
+/// # Safety
+/// No entry of `out` may belong to two products, or to two tokens of one.
+pub unsafe fn multiply(
+    isa: Isa,
+    threads: &mut Threads,
+    products: &[Product],
+    round: bool,
+    x: &[f32],
+    out: &mut [f32],
+) {
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    let call = CALLS.fetch_add(1, Ordering::Relaxed);
+    let mut tasks = 0;
+    let mut cuts: Vec<Cut> = Vec::with_capacity(products.len());
+    for (index, product) in products.iter().enumerate() {
+        let (format, cols) = (product.weight.format(), product.weight.cols());
+        let integer = round && format.grouping().is_some();
+        let tokens = if integer {
+            let most = (INPUT_BYTES / (cols / BLOCK * size_of::<integer::Prepared>())).clamp(1, MOST_TOKENS);
+            product.tokens.div_ceil(product.tokens.div_ceil(most).max(1)).max(1)
+        } else {
+            (INPUT_BYTES / (cols * size_of::<f32>())).clamp(1, MOST_TOKENS).next_multiple_of(float::TOKENS)
+        };
+        let rows = TASK_BYTES.div_ceil(format.row_bytes(cols)).next_multiple_of(MOST_LANES);
+        let strips = product.rows.len().div_ceil(rows);
+        let same_inputs = match index.checked_sub(1) {
+            Some(before) if products[before].has_inputs_of(product) => cuts[before].same_inputs,
+            _ => index,
+        };
+        cuts.push(Cut { first_task: tasks, integer, tokens, rows, strips, same_inputs });
+        tasks += strips * product.tokens.div_ceil(tokens);
+    }
+
+    let out = Parted::new(out);
+    threads.run(tasks, &|task, local| {
+        let index = cuts.partition_point(|cut| cut.first_task <= task) - 1;
+        let (product, cut) = (&products[index], &cuts[index]);
+        let token = (task - cut.first_task) / cut.strips * cut.tokens;
+        let row = product.rows.start + (task - cut.first_task) % cut.strips * cut.rows;
+        let task = Task {
+            weight: product.weight,
+            rows: row..product.rows.end.min(row + cut.rows),
+            tokens: token..product.tokens.min(token + cut.tokens),
+            product,
+            x,
+            out: &out,
+            key: Key { call, product: cut.same_inputs, token, format: product.weight.format() },
+        };
+        let scratch = &mut local.matmul;
+        match cut.integer {
+            true => with_simd!(isa, |s| integer::multiply(s, &task, scratch), scalar_integer(&task, scratch)),
+            false if !task.weight.cols().is_multiple_of(LANES) => scalar_float(&task, scratch),
+            false => with_simd!(isa, |s| float::multiply(s, &task, scratch), scalar_float(&task, scratch)),
+        }
+    });
+}
+
+impl Product<'_> {
+    fn has_inputs_of(&self, other: &Self) -> bool {
+        let identity = |product: &Self| {
+            let Lines { start, stride, lines } = product.inputs;
+            (start, stride, lines.map(<[u32]>::as_ptr), product.tokens, product.weight.cols())
+        };
+        identity(self) == identity(other)
+    }
+}
+
+fn scalar_integer(task: &Task, scratch: &mut Scratch) {
+    if scratch.needs(task) {
+        scratch.rounded.clear();
+        scratch
+            .rounded
+            .extend((0..task.tokens.len()).flat_map(|token| task.input(token).as_chunks().0).map(round));
+    }
+    for row in task.rows.clone() {
+        for (token, x) in scratch.rounded.chunks_exact(task.weight.cols() / BLOCK).enumerate() {
+            task.write(token, row, &[integer_dot(&task.weight, row, x)]);
+        }
+    }
+}
+
+fn scalar_float(task: &Task, scratch: &mut Scratch) {
+    let decoded = float_room(&mut scratch.decoded, task.weight.cols());
+    for row in task.rows.clone() {
+        task.weight.decode_row(row, decoded);
+        for token in 0..task.tokens.len() {
+            task.write(token, row, &[dot(decoded, task.input(token))]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

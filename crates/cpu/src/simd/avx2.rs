@@ -1,0 +1,253 @@
+//! AVX2 with FMA and F16C.
+//!
+//! Every `unsafe` block here is sound for the same two reasons: a value of [`Avx2`] proves that the
+//! instructions exist, and the trait makes callers vouch for their pointers.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::arch::x86_64::*;
+
+use forebay_device::reference::matmul::scale_and_inverse;
+use forebay_format::BLOCK;
+
+use super::{Coding, Lanes, Simd, Summed};
+
+/// Proof that the processor has AVX2, FMA and F16C.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (found && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+
+    /// The same 16 bytes in both halves.
+    #[inline(always)]
+    fn twice(self, bytes: [u8; 16]) -> __m256i {
+        unsafe { _mm256_broadcastsi128_si256(bytemuck::cast(bytes)) }
+    }
+
+    /// `a`'s 16 bytes below `b`'s.
+    #[inline(always)]
+    unsafe fn load_pair(self, a: *const u8, b: *const u8) -> __m256i {
+        unsafe { _mm256_loadu2_m128i(b.cast(), a.cast()) }
+    }
+
+    /// Four activations in every lane.
+    #[inline(always)]
+    fn quad(self, x: &[i8], index: usize) -> __m256i {
+        self.splat_bits(bytemuck::cast(x.as_chunks::<4>().0[index]))
+    }
+}
+
+/// Implements methods that are one intrinsic expression.
+macro_rules! methods {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
+            unsafe { $body }
+        }
+    )*};
+    ($(unsafe fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($arg: $type),*) $(-> $result)? {
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Picks a byte that is zero, in a shuffle.
+const Z: u8 = 0x80;
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    type I = __m256i;
+    type F = __m256;
+    type Eight = __m256;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        unsafe { enabled(body) }
+    }
+
+    methods! {
+        fn prefetch(at: *const u8) = _mm_prefetch::<_MM_HINT_T0>(at.cast());
+        fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn fma(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn splat_bits(x: u32) -> __m256i = _mm256_set1_epi32(x as i32);
+        fn and(a: __m256i, mask: u32) -> __m256i = _mm256_and_si256(a, _mm256_set1_epi32(mask as i32));
+        fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn max(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
+        fn shl(a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));
+        fn shr(a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32));
+        fn sar(a: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32));
+        fn convert(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn reinterpret(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn widen_f16(a: __m256i) -> __m256 =
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a)));
+        fn splat8(x: f32) -> __m256 = _mm256_set1_ps(x);
+        fn mul8(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn fma8(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+    }
+
+    methods! {
+        unsafe fn load(at: *const f32) -> __m256 = _mm256_loadu_ps(at);
+        unsafe fn store(at: *mut f32, x: __m256) = _mm256_storeu_ps(at, x);
+        unsafe fn store8(at: *mut f32, x: __m256) = _mm256_storeu_ps(at, x);
+        unsafe fn load8_f32(at: *const u8) -> __m256 = _mm256_loadu_ps(at.cast());
+        unsafe fn load8_f16(at: *const u8) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(at.cast()));
+    }
+
+    #[inline(always)]
+    fn lookup(self, table: [u8; 16], a: __m256i) -> __m256i {
+        unsafe { _mm256_shuffle_epi8(self.twice(table), a) }
+    }
+
+    #[inline(always)]
+    fn spread(self, a: __m256i, index: usize) -> __m256i {
+        let firsts = self.twice([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
+        unsafe { _mm256_shuffle_epi8(a, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8))) }
+    }
+
+    #[inline(always)]
+    unsafe fn gather16(self, rows: &Lanes, at: usize) -> [__m256i; 4] {
+        unsafe {
+            let a = self.load_pair(rows[0].add(at), rows[4].add(at));
+            let b = self.load_pair(rows[1].add(at), rows[5].add(at));
+            let c = self.load_pair(rows[2].add(at), rows[6].add(at));
+            let d = self.load_pair(rows[3].add(at), rows[7].add(at));
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(ab_low, cd_low),
+                _mm256_unpackhi_epi64(ab_low, cd_low),
+                _mm256_unpacklo_epi64(ab_high, cd_high),
+                _mm256_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gather4(self, rows: &Lanes, at: usize) -> __m256i {
+        unsafe {
+            let word = |lane: usize| rows[lane].add(at).cast::<i32>().read_unaligned();
+            _mm256_setr_epi32(word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gather1(self, rows: &Lanes, at: usize) -> __m256i {
+        unsafe {
+            let byte = |lane: usize| i32::from(*rows[lane].add(at));
+            _mm256_setr_epi32(byte(0), byte(1), byte(2), byte(3), byte(4), byte(5), byte(6), byte(7))
+        }
+    }
+
+    #[inline(always)]
+    fn round(self, x: &[f32; BLOCK], evens_first: bool) -> Summed {
+        unsafe {
+            let x: [__m256; 4] = bytemuck::cast(*x);
+            let mut top = _mm256_setzero_si256();
+            for x in x {
+                top = self.max(top, self.and(_mm256_castps_si256(x), 0x7fff_ffff));
+            }
+            let top = _mm_max_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256::<1>(top));
+            let top = _mm_max_epi32(top, _mm_shuffle_epi32::<0x4e>(top));
+            let top = _mm_max_epi32(top, _mm_shuffle_epi32::<0xb1>(top));
+            let (scale, inverse) = scale_and_inverse(_mm_cvtss_f32(_mm_castsi128_ps(top)));
+
+            let mut words = [_mm256_setzero_si256(); 4];
+            for (word, x) in words.iter_mut().zip(x) {
+                *word = _mm256_cvtps_epi32(self.mul(x, self.splat(inverse)));
+            }
+            let [a, b, c, d] = words;
+            let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let mut codes = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            if evens_first {
+                let sorted = self.twice([0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]);
+                codes = _mm256_permute4x64_epi64::<0xd8>(_mm256_shuffle_epi8(codes, sorted));
+            }
+
+            let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), codes);
+            let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<0x4e>(sums));
+            let sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32::<0xb1>(sums));
+            let sums = [_mm256_extract_epi32::<0>(sums), _mm256_extract_epi32::<4>(sums)];
+            Summed { codes: bytemuck::cast(codes), scale, sums: bytemuck::cast(sums) }
+        }
+    }
+
+    #[inline(always)]
+    fn correction(self, coding: Coding, sums: [i16; 2]) -> u32 {
+        match coding {
+            Coding::Signed => 0,
+            Coding::Unsigned { offset, .. } => {
+                bytemuck::cast(sums.map(|sum| sum.wrapping_mul(-i16::from(offset))))
+            }
+        }
+    }
+
+    /// Products are summed in 16-bit halves of a lane for as long as the true sums fit. Sums of the
+    /// offset bytes may wrap on the way, since the correction wraps them back.
+    #[inline(always)]
+    fn dot(self, coding: Coding, codes: &[__m256i], x: &[i8], correction: u32) -> __m256i {
+        unsafe {
+            let mut total = _mm256_setzero_si256();
+            let ones = _mm256_set1_epi16(1);
+            let Coding::Unsigned { offset, largest } = coding else {
+                for (index, &codes) in codes.iter().enumerate() {
+                    let signed = _mm256_sign_epi8(self.quad(x, index), codes);
+                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), signed);
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
+                }
+                return total;
+            };
+            let fitting = i16::MAX as usize / (2 * 127 * usize::from(largest));
+            assert!(offset == 0 || fitting >= codes.len());
+            let mut pairs = self.splat_bits(if offset == 0 { 0 } else { correction });
+            for (index, &codes_here) in codes.iter().enumerate() {
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes_here, self.quad(x, index)));
+                if (index + 1) % fitting == 0 || index + 1 == codes.len() {
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
+                    pairs = _mm256_setzero_si256();
+                }
+            }
+            total
+        }
+    }
+
+    #[inline(always)]
+    fn totals8(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        unsafe {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load8_bf16(self, at: *const u8) -> __m256 {
+        const UPPER_HALVES: [[u8; 16]; 2] = [
+            [Z, Z, 0, 1, Z, Z, 2, 3, Z, Z, 4, 5, Z, Z, 6, 7],
+            [Z, Z, 8, 9, Z, Z, 10, 11, Z, Z, 12, 13, Z, Z, 14, 15],
+        ];
+        unsafe {
+            let both = _mm256_broadcastsi128_si256(_mm_loadu_si128(at.cast()));
+            self.reinterpret(_mm256_shuffle_epi8(both, bytemuck::cast(UPPER_HALVES)))
+        }
+    }
+
+    /// E4M3's exponent and mantissa fit an f16, whose bias is larger by 8.
+    #[inline(always)]
+    unsafe fn load8_e4m3(self, at: *const u8) -> __m256 {
+        unsafe {
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(at.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(!0x4000)))
+        }
+    }
+}

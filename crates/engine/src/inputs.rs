@@ -1,0 +1,166 @@
+//! What the host prepares for a program: params once, and input rows for each step.
+
+use std::sync::Arc;
+
+use forebay_experts::Source;
+use forebay_format::{Matrix, View};
+use forebay_program::{Input, NgramHash, Param, Program, Table};
+
+use crate::Error;
+
+/// New tokens of one sequence, and those before them.
+#[derive(Clone, Copy)]
+pub struct Tokens<'a> {
+    pub before: &'a [u32],
+    pub new: &'a [u32],
+}
+
+impl Tokens<'_> {
+    /// From new token `index` back to the start.
+    fn backwards(&self, index: usize) -> impl Iterator<Item = u32> {
+        self.before.iter().chain(&self.new[..=index]).rev().copied()
+    }
+}
+
+/// The constants of an [`NgramHash`].
+struct Hasher {
+    multipliers: Vec<i64>,
+    /// Each head's size and offset.
+    heads: Vec<(i64, i64)>,
+    boundary: u32,
+}
+
+pub struct Inputs {
+    source: Arc<dyn Source>,
+    /// For each of the program's inputs that needs one.
+    hashers: Vec<Option<Hasher>>,
+}
+
+fn read<T>(source: &dyn Source, matrix: &Matrix, decode: impl FnOnce(View) -> T) -> Result<T, Error> {
+    let scales = matrix.scales.map(|extent| source.read_small(extent)).transpose()?;
+    Ok(decode(matrix.view(&source.read_small(matrix.data)?, &scales.unwrap_or_default())))
+}
+
+fn read_floats(source: &dyn Source, matrix: &Matrix, out: &mut [f32]) -> Result<(), Error> {
+    read(source, matrix, |view| {
+        out.chunks_exact_mut(matrix.cols).enumerate().for_each(|(row, out)| view.decode_row(row, out));
+    })
+}
+
+fn read_integers(source: &dyn Source, matrix: &Matrix) -> Result<Vec<i64>, Error> {
+    read(source, matrix, |view| (0..matrix.rows).filter_map(|row| view.integers(row)).flatten().collect())
+}
+
+fn damaged(matrix: &Matrix, problem: String) -> Error {
+    Error::Table { tensor: matrix.name.to_string(), problem }
+}
+
+pub fn load_params(program: &Program, source: &dyn Source) -> Result<Vec<Vec<f32>>, Error> {
+    let load = |param: &Param| match param {
+        Param::Constant(values) => Ok(values.clone()),
+        Param::Stored(matrix, transform) => {
+            let mut values = vec![0.0; matrix.rows * matrix.cols];
+            read_floats(source, matrix, &mut values)?;
+            Ok(transform.apply(values))
+        }
+    };
+    program.params.iter().map(load).collect()
+}
+
+impl Hasher {
+    fn load(source: &dyn Source, table: &Table, hash: &NgramHash) -> Result<Self, Error> {
+        let sizes = read_integers(source, &hash.sizes)?;
+        let heads: Vec<_> = sizes.into_iter().zip(read_integers(source, &hash.offsets)?).collect();
+        let rows = table.rows() as i64;
+        if let Some((size, offset)) =
+            heads.iter().find(|&&(size, offset)| size < 1 || offset < 0 || size > rows - offset)
+        {
+            let problem = format!("a head has {size} rows from row {offset}, and the table has {rows}");
+            return Err(damaged(&hash.sizes, problem));
+        }
+        Ok(Self { multipliers: read_integers(source, &hash.multipliers)?, heads, boundary: hash.boundary })
+    }
+
+    /// Each head's row, for a history that begins with the newest token.
+    fn rows(&self, mut history: impl Iterator<Item = u32>) -> Vec<usize> {
+        let newest = history.next();
+        let earlier =
+            history.take_while(|&token| token != self.boundary).chain(std::iter::repeat(self.boundary));
+        let terms = self.multipliers.iter().zip(newest.into_iter().chain(earlier));
+        let hashes = terms.scan(0, |hash, (multiplier, token)| {
+            *hash ^= multiplier.wrapping_mul(token.into());
+            Some(*hash)
+        });
+        let groups = self.heads.chunks(self.heads.len() / (self.multipliers.len() - 1));
+        let rows = hashes.skip(1).zip(groups).flat_map(|(hash, heads): (i64, _)| {
+            heads.iter().map(move |&(size, offset)| (hash.rem_euclid(size) + offset) as usize)
+        });
+        rows.collect()
+    }
+}
+
+impl Inputs {
+    pub fn load(program: &Program, source: Arc<dyn Source>) -> Result<Self, Error> {
+        let hashers = program.inputs.iter().map(|(_, input)| match input {
+            Input::Ngrams(table, hash) => Hasher::load(&*source, table, hash).map(Some),
+            _ => Ok(None),
+        });
+        Ok(Self { hashers: hashers.collect::<Result<_, _>>()?, source })
+    }
+
+    fn table_row(&self, table: &Table, row: usize, out: &mut [f32]) -> Result<(), Error> {
+        read_floats(
+            &*self.source,
+            &table.row(row).expect("ids and heads were checked against the table"),
+            out,
+        )
+    }
+
+    /// Writes all rows of the program's input number `index`.
+    pub fn fill(
+        &self,
+        program: &Program,
+        index: usize,
+        sequences: &[Tokens],
+        out: &mut [f32],
+    ) -> Result<(), Error> {
+        let (value, input) = &program.inputs[index];
+        let rows = sequences.iter().flat_map(|tokens| (0..tokens.new.len()).map(move |at| (tokens, at)));
+        for ((tokens, at), out) in rows.zip(out.chunks_exact_mut(program.width(*value))) {
+            let token = tokens.new[at] as usize;
+            match input {
+                Input::Embedding(table) => self.table_row(table, token, out)?,
+                Input::Ngrams(table, _) => {
+                    let rows = self.hashers[index]
+                        .as_ref()
+                        .expect("loaded with the inputs")
+                        .rows(tokens.backwards(at));
+                    for (&row, out) in rows.iter().zip(out.chunks_exact_mut(table.0[0].cols)) {
+                        self.table_row(table, row, out)?;
+                    }
+                }
+                Input::Routes(table, bank) => {
+                    let experts = program.banks[bank.0].experts.len();
+                    for (out, id) in out.iter_mut().zip(read_integers(&*self.source, &table.row(token))?) {
+                        if !(0..experts as i64).contains(&id) {
+                            return Err(damaged(
+                                table,
+                                format!("token {token} names expert {id} of {experts}"),
+                            ));
+                        }
+                        *out = f32::from_bits(id as u32);
+                    }
+                }
+                Input::Angles { frequencies, lag } => {
+                    let position = (tokens.before.len() + at).saturating_sub(*lag) as f32;
+                    let (cosines, sines) = out.split_at_mut(frequencies.len());
+                    for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
+                        let (exact_sin, exact_cos) = f64::from(position * frequency).sin_cos();
+                        (*cos, *sin) = (exact_cos as f32, exact_sin as f32);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,307 @@
+//! The memory plan: computed from headers alone, before anything large is allocated.
+
+mod refusal;
+mod report;
+
+use forebay_device::{Precision, Slot, StateLayout, StateSize};
+use forebay_experts::{Access, Cache};
+use forebay_program::{PAGE, Program, Scratch};
+pub use refusal::{DoesNotFit, Error, Item};
+pub use report::Report;
+
+const MIB: usize = 1 << 20;
+
+/// The executable, its stacks and its small allocations.
+const PROCESS: usize = 24 * MIB;
+
+/// The context when none is asked for, if the model and the memory allow it.
+const DEFAULT_CONTEXT: usize = 32_768;
+
+/// With every expert in memory, a longer chunk gains nothing and leaves the processor's caches.
+const RESIDENT_CHUNK: usize = 512;
+
+/// A shorter chunk wastes too much time on decoding weights: slots are borrowed instead.
+const SHORTEST_RESIDENT_CHUNK: usize = 64;
+
+/// Each chunk reads nearly every expert once. By this length, compute hides the reads.
+const STREAMING_CHUNK: usize = 4096;
+
+/// Rows of logits in a step that yields them for every token.
+const MOST_OUTPUTS: usize = 512;
+
+/// What the user asked for. `None` leaves it to the planner. No count is zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The whole process's memory.
+    pub ram: Option<usize>,
+    /// The most experts to cache.
+    pub slots: Option<usize>,
+    /// Positions for each sequence.
+    pub context: Option<usize>,
+    /// Rows in a step of prefill.
+    pub chunk: Option<usize>,
+    /// Threads that compute.
+    pub threads: usize,
+    /// The precision.
+    pub precision: Precision,
+    /// Sequences that run together.
+    pub sequences: usize,
+    /// Forks, kept beside them, of which each shares its full pages with a sequence.
+    pub snapshots: usize,
+    /// Whether logits are wanted for every token, and not only for a sequence's last.
+    pub all_logits: bool,
+}
+
+/// What the planner is told about the machine and the rest of the process.
+#[derive(Clone, Copy)]
+pub struct Host {
+    /// The memory that the process could have if nothing else ran.
+    pub total: usize,
+    /// The memory that it can have now.
+    pub available: usize,
+    /// For headers, the tokenizer and whatever else the caller keeps.
+    pub reserved: usize,
+    /// The device's working memory for a program, a thread count and a context.
+    pub working_bytes: fn(&Program, usize, usize) -> usize,
+}
+
+/// The memory that is needed however few experts are cached, in bytes.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Fixed {
+    /// The executable, headers, tokenizer and bookkeeping.
+    pub process: usize,
+    /// Weights that every token uses.
+    pub weights: usize,
+    /// Pages and blocks.
+    pub state: usize,
+    /// The values of a decode step, and the kernels' buffers.
+    pub scratch: usize,
+}
+
+impl Fixed {
+    fn total(&self) -> usize {
+        [self.weights, self.state, self.scratch].into_iter().fold(self.process, usize::saturating_add)
+    }
+}
+
+/// How a model will use memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The limit that the process stays under.
+    pub budget: usize,
+    /// All but the experts and prefill's scratch.
+    pub fixed: Fixed,
+    /// Experts in the cache, when prefill borrows none.
+    pub slots: usize,
+    /// The size of each.
+    pub slot_bytes: usize,
+    /// Routed experts in the model.
+    pub experts: usize,
+    /// Positions for each sequence.
+    pub context: usize,
+    /// Rows in a step of prefill.
+    pub chunk: usize,
+    /// Rows of logits in a step.
+    pub outputs: usize,
+    /// Sequences that run together.
+    pub sequences: usize,
+    /// The size of the state pools.
+    pub state: StateSize,
+    /// What was asked for.
+    pub settings: Settings,
+    scratch: Scratch,
+}
+
+/// Prices settings for one program.
+struct Costs<'a> {
+    program: &'a Program,
+    host: Host,
+    scratch: Scratch,
+    process: usize,
+    weights: usize,
+    slot_bytes: usize,
+    experts: usize,
+}
+
+/// The largest of `1..=most` for which a condition holds that, once false, stays false.
+fn largest(most: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = high - (high - low) / 2;
+        if holds(middle) { low = middle } else { high = middle - 1 }
+    }
+    (low > 0).then_some(low)
+}
+
+impl Settings {
+    fn state(&self, context: usize) -> StateSize {
+        let pages = context.div_ceil(PAGE) * self.sequences + self.snapshots;
+        StateSize { pages, blocks: self.sequences + self.snapshots }
+    }
+
+    fn outputs(&self, chunk: usize) -> usize {
+        self.sequences.max(if self.all_logits { chunk.min(MOST_OUTPUTS) } else { 0 })
+    }
+
+    /// What a step of `chunk` rows needs beyond a decode step.
+    fn prefill_bytes(&self, scratch: &Scratch, chunk: usize) -> usize {
+        scratch.bytes(chunk.max(self.sequences), self.outputs(chunk))
+            - scratch.bytes(self.sequences, self.sequences)
+    }
+}
+
+impl<'a> Costs<'a> {
+    fn new(program: &'a Program, host: Host) -> Self {
+        let params: usize = program.params.iter().map(|param| param.width() * size_of::<f32>()).sum();
+        Self {
+            program,
+            host,
+            scratch: Scratch::new(program),
+            process: PROCESS + host.reserved + Cache::bookkeeping_bytes(program),
+            weights: Slot::bytes_for(&program.weights) + params,
+            slot_bytes: Cache::slot_bytes(program),
+            experts: program.banks.iter().map(|bank| bank.experts.len()).sum(),
+        }
+    }
+
+    fn fixed(&self, settings: &Settings, context: usize) -> Fixed {
+        let working = (self.host.working_bytes)(self.program, settings.threads, context);
+        // Token lists, which may have grown to twice their length.
+        let tokens = 2 * context * (settings.sequences + settings.snapshots + 1) * size_of::<u32>();
+        Fixed {
+            process: self.process + tokens,
+            weights: self.weights,
+            state: StateLayout::new(self.program, settings.precision).bytes(settings.state(context)),
+            scratch: self.scratch.bytes(settings.sequences, settings.sequences) + working,
+        }
+    }
+
+    fn least_context(&self, settings: &Settings) -> usize {
+        settings.context.unwrap_or(PAGE.min(self.program.max_context))
+    }
+
+    fn least_chunk(settings: &Settings, context: usize) -> usize {
+        settings.chunk.unwrap_or(1).min(context * settings.sequences)
+    }
+
+    /// The smallest budget that runs with this context: one slot, and the shortest chunk allowed.
+    fn least(&self, settings: &Settings, context: usize) -> usize {
+        let prefill = settings.prefill_bytes(&self.scratch, Self::least_chunk(settings, context));
+        self.fixed(settings, context).total().saturating_add(prefill + self.slot_bytes)
+    }
+
+    fn wanted_slots(&self, settings: &Settings) -> usize {
+        self.experts.min(settings.slots.unwrap_or(usize::MAX))
+    }
+
+    /// The default context, cut down so that its state takes only memory that experts have no use
+    /// for, or else a quarter of what is left for them.
+    fn default_context(&self, settings: &Settings, budget: usize) -> usize {
+        let most = DEFAULT_CONTEXT.min(self.program.max_context);
+        let least = self.least(settings, self.least_context(settings));
+        let room = budget - least;
+        let useful = self.wanted_slots(settings) * self.slot_bytes
+            + settings.prefill_bytes(&self.scratch, RESIDENT_CHUNK);
+        let allowed = least + room.saturating_sub(useful).max(room / 4);
+        let context = |pages: usize| most.min(pages * PAGE);
+        context(
+            largest(most.div_ceil(PAGE), |pages| self.least(settings, context(pages)) <= allowed)
+                .unwrap_or(1),
+        )
+    }
+}
+
+/// The memory to use: what was asked for, or what is available less a margin for the kernel's page
+/// tables and for other programs.
+fn budget(ram: Option<usize>, host: &Host) -> Result<usize, Error> {
+    let Some(ram) = ram else {
+        let margin = (host.available / 32).clamp(128 * MIB, 2048 * MIB).min(host.available / 8);
+        return Ok(host.available - margin);
+    };
+    if ram > host.total {
+        return Err(Error::OverTotal { ram, total: host.total });
+    }
+    if ram > host.available {
+        let (ram, free) = (report::size(ram), report::size(host.available));
+        log::warn!("--ram {ram} is more than the {free} that is free; other programs must give memory up");
+    }
+    Ok(ram)
+}
+
+impl Plan {
+    /// Shares out the memory, or says what would make the model fit.
+    pub fn new(program: &Program, settings: Settings, host: Host) -> Result<Self, Error> {
+        if let Some(context) = settings.context.filter(|&context| context > program.max_context) {
+            return Err(Error::Context { context, most: program.max_context });
+        }
+        let (budget, costs) = (budget(settings.ram, &host)?, Costs::new(program, host));
+        if costs.least(&settings, costs.least_context(&settings)) > budget {
+            return Err(Error::DoesNotFit(Box::new(DoesNotFit::new(&costs, &settings, budget))));
+        }
+        let context = settings.context.unwrap_or_else(|| costs.default_context(&settings, budget));
+        let fixed = costs.fixed(&settings, context);
+        let room = budget - fixed.total();
+        let slots = costs.wanted_slots(&settings).min(room / costs.slot_bytes.max(1));
+
+        let longest = |most: usize, bytes: usize| {
+            let fits = |chunk| settings.prefill_bytes(&costs.scratch, chunk) <= bytes;
+            largest(most.min(context * settings.sequences), fits).unwrap_or(1)
+        };
+        let resident = longest(RESIDENT_CHUNK, room - slots * costs.slot_bytes);
+        let chunk = match settings.chunk {
+            Some(_) => Costs::least_chunk(&settings, context),
+            None if slots == costs.experts && resident >= SHORTEST_RESIDENT_CHUNK.min(context) => resident,
+            None => longest(STREAMING_CHUNK, room - slots.div_ceil(2) * costs.slot_bytes),
+        };
+        Ok(Self {
+            budget,
+            fixed,
+            slots,
+            slot_bytes: costs.slot_bytes,
+            experts: costs.experts,
+            context,
+            chunk,
+            outputs: settings.outputs(chunk),
+            sequences: settings.sequences,
+            state: settings.state(context),
+            settings,
+            scratch: costs.scratch,
+        })
+    }
+
+    /// Whether the cache can hold every expert.
+    pub fn holds_all_experts(&self) -> bool {
+        self.slots == self.experts
+    }
+
+    /// How to read the checkpoint.
+    pub fn access(&self) -> Access {
+        if self.holds_all_experts() { Access::Cached } else { Access::Direct }
+    }
+
+    /// The slots that must be given up for the scratch of a step.
+    pub(crate) fn borrowed_slots(&self, rows: usize, outputs: usize) -> usize {
+        let extra = self
+            .scratch
+            .bytes(rows, outputs)
+            .saturating_sub(self.scratch.bytes(self.sequences, self.sequences));
+        let spare = self.budget - self.fixed.total() - self.slots * self.slot_bytes;
+        extra.saturating_sub(spare).div_ceil(self.slot_bytes.max(1))
+    }
+
+    /// Checks tokens that are to follow `position` others.
+    pub fn admit(&self, program: &Program, position: usize, tokens: &[u32]) -> Result<(), crate::Error> {
+        if let Some(index) = tokens.iter().position(|&id| id as usize >= program.vocab) {
+            return Err(crate::Error::Token {
+                id: tokens[index],
+                position: position + index,
+                vocab: program.vocab,
+            });
+        }
+        match position + tokens.len() {
+            tokens if tokens > self.context => Err(crate::Error::Context { tokens, context: self.context }),
+            _ => Ok(()),
+        }
+    }
+}
