@@ -1,15 +1,13 @@
 #!/usr/bin/env python3
 """Regenerate the committed reference values, with other people's code as the witness.
 
-For each test model in crates/testbed, transformers runs in f32 on exactly the stored weights. The
-name `formats` stands for the decoder vectors in crates/format/tests, from the gguf package.
+For each test model in crates/testbed, transformers runs in f32 on exactly the stored weights.
 
     pip install torch transformers==5.27.1 gguf
     scripts/reference_logits.py [NAME ...]      # by default, everything
 """
 
 import argparse
-import itertools
 import json
 import subprocess
 import sys
@@ -19,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -43,17 +40,6 @@ DTYPES = {
     "I8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
-}
-# For each GGUF format, where the f16 factors lie in a block.
-F16_FIELDS = {
-    "F16": [0],
-    "BF16": [0],
-    "Q8_0": [0],
-    "Q5_0": [0],
-    "Q4_K": [0, 2],
-    "Q5_K": [0, 2],
-    "Q6_K": [208],
-    "MXFP4": [],
 }
 
 Weights = dict[str, Tensor]
@@ -227,32 +213,13 @@ def make_reference(name: str) -> None:
     )
 
 
-def make_format_vectors() -> None:
-    """For each format, 1,024 weights of random bits, followed by their values as f32."""
-    for name, fields in F16_FIELDS.items():
-        kind = gguf.GGMLQuantizationType[name]
-        weights, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = np.random.RandomState(kind.value).randint(
-            0, 256, (1024 // weights, size), np.uint8
-        )
-        for block, at in itertools.product(blocks, fields):
-            if block[at + 1] & 0x7C == 0x7C:  # infinity or NaN
-                block[at + 1] ^= 0x40
-        if name == "MXFP4":
-            blocks[:, 0] %= 253  # larger scales overflow
-            blocks[:2, 0] = 0, 1  # these make subnormal weights
-        values = gguf.dequantize(blocks.ravel(), kind).astype("<f4")
-        vectors = ROOT / "crates/format/tests/vectors" / f"{name}.bin"
-        vectors.write_bytes(blocks.tobytes() + values.tobytes())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="NAME")
     names = parser.parse_args().names
-    known = ["formats", *write_case().split()]
+    known = write_case().split()
     if unknown := set(names) - set(known):
         parser.error(
             f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(known)}"
@@ -261,10 +228,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     for name in names or known:
-        if name == "formats":
-            make_format_vectors()
-        else:
-            make_reference(name)
+        make_reference(name)
 
 
 if __name__ == "__main__":

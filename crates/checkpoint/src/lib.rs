@@ -20,6 +20,7 @@ use serde_json::{Map, Value};
 pub use error::Error;
 pub use json::read_json;
 use layout::Layout;
+use safetensors::Signs;
 use tensors::Tensors;
 
 /// A model's files, described by their headers. No tensor data is read.
@@ -27,6 +28,7 @@ use tensors::Tensors;
 pub struct Checkpoint {
     metadata: Metadata,
     tensors: Tensors,
+    signs: Signs,
 }
 
 /// What a checkpoint says about its model.
@@ -51,7 +53,7 @@ impl Checkpoint {
             Layout::Safetensors { folder } => safetensors::open(folder)?,
             Layout::Gguf { part } => gguf::open(&part)?,
         };
-        Ok(Self { metadata, tensors })
+        Ok(Self { signs: Signs::among(&tensors), metadata, tensors })
     }
 
     /// The weight files, which [`forebay_format::Extent::file`] indexes.
@@ -69,13 +71,15 @@ impl Checkpoint {
         self.tensors.get(name).map(|tensor| &*tensor.shape)
     }
 
-    /// A tensor with its leading dimensions flattened into rows, paired with its scales.
+    /// A tensor with its leading dimensions flattened into rows, paired with its scales and factor.
     ///
     /// Call this before [`Self::shape`] for a tensor that must exist: AWQ, GPTQ and the like store
     /// weights under other names, and the error then names the scheme.
     pub fn matrix(&self, name: &str) -> Result<Matrix, Error> {
         match &self.metadata {
-            Metadata::Safetensors { config, .. } => safetensors::matrix(&self.tensors, config, name),
+            Metadata::Safetensors { config, .. } => {
+                safetensors::matrix(&self.tensors, &self.signs, config, name)
+            }
             Metadata::Gguf(_) => gguf::matrix(&self.tensors, name),
         }
     }

@@ -50,7 +50,7 @@ impl Tensor {
 
     pub fn matrix(&self, name: &str, format: Format) -> Matrix {
         let (rows, cols) = (self.rows(), self.cols());
-        Matrix { name: name.into(), format, rows, cols, data: self.data, scales: None }
+        Matrix { name: name.into(), format, rows, cols, data: self.data, scales: None, factor: None }
     }
 
     pub fn plain_matrix(&self, name: &str) -> Result<Matrix, Error> {
@@ -70,6 +70,10 @@ impl Tensors {
 
     pub fn bytes(&self) -> u64 {
         self.by_name.values().fold(0, |sum, tensor| sum.saturating_add(tensor.data.len as u64))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {

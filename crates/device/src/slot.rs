@@ -104,6 +104,7 @@ struct Placed {
     cols: usize,
     data: Range<usize>,
     scales: Range<usize>,
+    factor: Range<usize>,
 }
 
 /// How far an extent begins into its first sector.
@@ -152,6 +153,7 @@ impl Slot {
             cols: matrix.cols,
             data: place(matrix.data),
             scales: matrix.scales.map_or(0..0, &mut place),
+            factor: matrix.factor.map_or(0..0, &mut place),
         });
         let matrices = matrices.collect();
         target.unread.store(parts.len(), Ordering::Relaxed);
@@ -195,8 +197,9 @@ impl Lease {
     /// A matrix, by its place among those given to [`Slot::fill`].
     pub fn view(&self, index: usize) -> View<'_> {
         let Resident { pages, matrices } = &*self.0;
-        let Placed { format, rows, cols, data, scales } = &matrices[index];
+        let Placed { format, rows, cols, data, scales, factor } = &matrices[index];
         View::new(*format, *rows, *cols, &pages[data.clone()], &pages[scales.clone()])
+            .with_factor(&pages[factor.clone()])
     }
 
     /// Whether no other lease of the slot exists.
@@ -218,7 +221,7 @@ mod tests {
     fn matrix() -> Matrix {
         let cols = LONGEST_PART / 4 + 5;
         let data = Extent { file: 0, offset: 4108, len: cols * 4 };
-        Matrix { name: "m".into(), format: Format::F32, rows: 1, cols, data, scales: None }
+        Matrix { name: "m".into(), format: Format::F32, rows: 1, cols, data, scales: None, factor: None }
     }
 
     fn start() -> (Filling, Vec<Part>) {
@@ -249,6 +252,22 @@ mod tests {
         let Err(lease) = lease.into_slot() else { panic!("the slot is in use") };
         drop(other);
         assert!(lease.into_slot().is_ok());
+    }
+
+    #[test]
+    fn scales_and_a_factor_across_two_sectors_are_read_in_place() {
+        let extent = |offset, len| Extent { file: 0, offset, len };
+        let (data, scales, factor) = (extent(20_000, 16), Some(extent(7, 2)), Some(extent(4094, 4)));
+        let packed = Matrix { format: Format::Nvfp4, cols: 32, data, scales, factor, ..matrix() };
+        let matrices = [packed, matrix()];
+        let (filling, parts) = Slot::new(Slot::bytes_for(&matrices)).unwrap().fill(&matrices);
+        parts.into_iter().for_each(read);
+        let Progress::Done(lease) = filling.poll() else { panic!("every part was read") };
+        assert_eq!(lease.view(0).row_scales(0), [7, 8]);
+        assert_eq!(
+            [0, 1].map(|index| lease.view(index).factor()),
+            [f32::from_le_bytes([78, 79, 80, 81]), 1.0]
+        );
     }
 
     #[test]

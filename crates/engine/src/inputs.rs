@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_experts::Source;
-use forebay_format::{Matrix, View};
+use forebay_format::{Extent, Matrix, View};
 use forebay_program::{Input, NgramHash, Param, Program, Table};
 
 use crate::Error;
@@ -37,8 +37,9 @@ pub struct Inputs {
 }
 
 fn read<T>(source: &dyn Source, matrix: &Matrix, decode: impl FnOnce(View) -> T) -> Result<T, Error> {
-    let scales = matrix.scales.map(|extent| source.read_small(extent)).transpose()?;
-    Ok(decode(matrix.view(&source.read_small(matrix.data)?, &scales.unwrap_or_default())))
+    let bytes = |extent: Option<Extent>| extent.map_or(Ok(Vec::new()), |extent| source.read_small(extent));
+    let (data, scales) = (source.read_small(matrix.data)?, bytes(matrix.scales)?);
+    Ok(decode(matrix.view(&data, &scales).with_factor(&bytes(matrix.factor)?)))
 }
 
 fn read_floats(source: &dyn Source, matrix: &Matrix, out: &mut [f32]) -> Result<(), Error> {

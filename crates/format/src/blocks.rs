@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use crate::Format;
-use crate::floats::{e8m0, f16_at};
+use crate::floats::{e4m3, e8m0, f16_at};
 
 /// Weights in a [`Block`], and activations that share one scale.
 pub const BLOCK: usize = 32;
@@ -42,12 +42,17 @@ impl Block {
 }
 
 #[inline(always)]
-pub(crate) fn unpack(format: Format, row: &[u8], scales: &[u8], index: usize) -> Block {
+pub(crate) fn unpack(format: Format, row: &[u8], scales: &[u8], factor: f32, index: usize) -> Block {
     let (weights, bytes) = format.unit();
     let (unit, part) = if weights == BLOCK { (index, 0) } else { (index / 8, index % 8) };
     let unit = &row[unit * bytes..][..bytes];
     match format {
         Format::Fp4 => fp4(from_fn(|i| unit[i / 2] >> (i % 2 * 4)), scales[index]),
+        Format::Nvfp4 => Block {
+            codes: from_fn(|i| FP4_DOUBLED[usize::from((unit[i / 2] >> (i % 2 * 4)) & 15)]),
+            scales: from_fn(|half| e4m3(scales[index * 2 + half]) * factor * 0.5),
+            minimums: [0.0; 2],
+        },
         Format::Mxfp4 => fp4(split_nibbles(&unit[1..]), unit[0]),
         Format::Q8_0 => {
             let mut codes = [0; BLOCK];
@@ -60,7 +65,13 @@ pub(crate) fn unpack(format: Format, row: &[u8], scales: &[u8], index: usize) ->
         Format::Q4K => k_with_minimum(unit, part, &unit[16..], &[0; BLOCK]),
         Format::Q5K => k_with_minimum(unit, part, &unit[48..], &unit[16..]),
         Format::Q6K => q6_k(unit, part),
-        Format::F32 | Format::F16 | Format::Bf16 | Format::I32 | Format::I64 | Format::Fp8(_) => {
+        Format::F32
+        | Format::F16
+        | Format::Bf16
+        | Format::I32
+        | Format::I64
+        | Format::Fp8(_)
+        | Format::Fp8Whole(_) => {
             panic!("{format} has no integer blocks")
         }
     }

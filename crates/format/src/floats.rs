@@ -38,6 +38,7 @@ impl Scale {
             Self::F32 => f32::from_le_bytes(plane.as_chunks().0[index]),
             Self::Bf16 => bf16(plane.as_chunks().0[index]),
             Self::E8m0 => e8m0(plane[index]),
+            Self::E4m3 => e4m3(plane[index]),
         }
     }
 }

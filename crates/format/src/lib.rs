@@ -28,8 +28,13 @@ pub enum Format {
     I64,
     /// E4M3 bytes, times one scale for each 128 x 128 tile from a separate plane.
     Fp8(Scale),
+    /// E4M3 bytes, times one factor for the whole tensor.
+    Fp8Whole(Scale),
     /// E2M1 nibbles in sequence, times one E8M0 scale for each 32 from a separate plane.
     Fp4,
+    /// E2M1 nibbles in sequence, times one E4M3 scale for each 16 from a separate plane, times one F32
+    /// factor for the whole tensor.
+    Nvfp4,
     /// GGUF: E2M1 nibbles with an E8M0 scale, in blocks of 32.
     Mxfp4,
     /// GGUF: 8-bit codes in blocks of 32.
@@ -44,7 +49,7 @@ pub enum Format {
     Q6K,
 }
 
-/// The type of the entries in a scale plane.
+/// The type of the entries in a scale plane, or of a whole tensor's factor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Scale {
     /// IEEE single precision.
@@ -53,6 +58,8 @@ pub enum Scale {
     Bf16,
     /// A power of two in one byte.
     E8m0,
+    /// An 8-bit float.
+    E4m3,
 }
 
 /// The grid of a scale plane. Tiles at the lower and right edges may be short.
@@ -81,7 +88,7 @@ impl Scale {
         match self {
             Self::F32 => 4,
             Self::Bf16 => 2,
-            Self::E8m0 => 1,
+            Self::E8m0 | Self::E4m3 => 1,
         }
     }
 }
@@ -94,6 +101,27 @@ impl ScalePlane {
 }
 
 impl Format {
+    /// Every format of weights: all but the tables of integers.
+    pub const ALL: &[Self] = &[
+        Self::F32,
+        Self::F16,
+        Self::Bf16,
+        Self::Fp8(Scale::F32),
+        Self::Fp8(Scale::Bf16),
+        Self::Fp8(Scale::E8m0),
+        Self::Fp8Whole(Scale::F32),
+        Self::Fp8Whole(Scale::Bf16),
+        Self::Fp8Whole(Scale::E8m0),
+        Self::Fp4,
+        Self::Nvfp4,
+        Self::Mxfp4,
+        Self::Q8_0,
+        Self::Q5_0,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+    ];
+
     /// The name that users know.
     pub const fn name(self) -> &'static str {
         match self {
@@ -102,8 +130,9 @@ impl Format {
             Self::Bf16 => "BF16",
             Self::I32 => "I32",
             Self::I64 => "I64",
-            Self::Fp8(_) => "FP8",
+            Self::Fp8(_) | Self::Fp8Whole(_) => "FP8",
             Self::Fp4 => "FP4",
+            Self::Nvfp4 => "NVFP4",
             Self::Mxfp4 => "MXFP4",
             Self::Q8_0 => "Q8_0",
             Self::Q5_0 => "Q5_0",
@@ -119,8 +148,8 @@ impl Format {
             Self::F32 | Self::I32 => (1, 4),
             Self::F16 | Self::Bf16 => (1, 2),
             Self::I64 => (1, 8),
-            Self::Fp8(_) => (1, 1),
-            Self::Fp4 => (32, 16),
+            Self::Fp8(_) | Self::Fp8Whole(_) => (1, 1),
+            Self::Fp4 | Self::Nvfp4 => (32, 16),
             Self::Mxfp4 => (32, 17),
             Self::Q8_0 => (32, 34),
             Self::Q5_0 => (32, 22),
@@ -141,18 +170,29 @@ impl Format {
         let (scale, tile_rows, tile_cols) = match self {
             Self::Fp8(scale) => (scale, 128, 128),
             Self::Fp4 => (Scale::E8m0, 1, 32),
+            Self::Nvfp4 => (Scale::E4m3, 1, 16),
             _ => return None,
         };
         Some(ScalePlane { scale, tile_rows, tile_cols })
     }
 
+    /// The type of the factor that multiplies the whole tensor, if there is one. It lies apart too.
+    pub const fn factor(self) -> Option<Scale> {
+        match self {
+            Self::Fp8Whole(scale) => Some(scale),
+            Self::Nvfp4 => Some(Scale::F32),
+            _ => None,
+        }
+    }
+
     /// The grouping, if weights are small integers times a scale and so allow integer dot products.
     pub const fn grouping(self) -> Option<Grouping> {
         let (width, minimum) = match self {
-            Self::F32 | Self::F16 | Self::Bf16 | Self::I32 | Self::I64 | Self::Fp8(_) => return None,
+            Self::F32 | Self::F16 | Self::Bf16 | Self::I32 | Self::I64 => return None,
+            Self::Fp8(_) | Self::Fp8Whole(_) => return None,
             Self::Fp4 | Self::Mxfp4 | Self::Q8_0 | Self::Q5_0 => (32, false),
             Self::Q4K | Self::Q5K => (32, true),
-            Self::Q6K => (16, false),
+            Self::Nvfp4 | Self::Q6K => (16, false),
         };
         Some(Grouping { width, minimum })
     }

@@ -31,6 +31,8 @@ pub struct Matrix {
     pub data: Extent,
     /// Present exactly if the format has a scale plane.
     pub scales: Option<Extent>,
+    /// One number, present exactly if the format has a [`Format::factor`]. Tensors may share it.
+    pub factor: Option<Extent>,
 }
 
 /// A cut that a matrix's storage does not allow.
@@ -51,9 +53,9 @@ impl Extent {
 }
 
 impl Matrix {
-    /// The data, then the scales if there are any.
+    /// The data, then any scales, then any factor.
     pub fn extents(&self) -> impl Iterator<Item = Extent> + use<> {
-        std::iter::once(self.data).chain(self.scales)
+        std::iter::once(self.data).chain(self.scales).chain(self.factor)
     }
 
     /// The size as stored.
@@ -88,7 +90,8 @@ impl Matrix {
         Self { rows: rows.len(), data, scales, ..self.clone() }
     }
 
-    /// Joins this description to the bytes of its extents.
+    /// Joins this description to the bytes of its data and scales. [`View::with_factor`] adds the third
+    /// extent.
     pub fn view<'a>(&self, data: &'a [u8], scales: &'a [u8]) -> View<'a> {
         View::new(self.format, self.rows, self.cols, data, scales)
     }

@@ -1,7 +1,7 @@
 //! A matrix in memory.
 
 use crate::floats::{bf16, e4m3, f16_at};
-use crate::{BLOCK, Block, Format, blocks};
+use crate::{BLOCK, Block, Format, Scale, blocks};
 
 /// The bytes of a matrix, checked against its geometry. Kernels rely on that check.
 #[derive(Clone, Copy)]
@@ -11,6 +11,7 @@ pub struct View<'a> {
     cols: usize,
     data: &'a [u8],
     scales: &'a [u8],
+    factor: f32,
 }
 
 impl<'a> View<'a> {
@@ -23,7 +24,23 @@ impl<'a> View<'a> {
         assert_eq!(data.len(), rows * format.row_bytes(cols));
         let plane = format.scale_plane();
         assert_eq!(scales.len(), plane.map_or(0, |p| rows.div_ceil(p.tile_rows) * p.row_bytes(cols)));
-        Self { format, rows, cols, data, scales }
+        Self { format, rows, cols, data, scales, factor: 1.0 }
+    }
+
+    /// Sets the factor from its stored bytes, which are empty for a format without one.
+    ///
+    /// # Panics
+    /// If the length disagrees with [`Format::factor`].
+    pub fn with_factor(self, bytes: &[u8]) -> Self {
+        let stored = self.format.factor();
+        assert_eq!(bytes.len(), stored.map_or(0, Scale::bytes));
+        Self { factor: stored.map_or(1.0, |scale| scale.read(bytes, 0)), ..self }
+    }
+
+    /// What multiplies the whole tensor, 1 by default. Blocks and decoded rows already include it.
+    #[inline(always)]
+    pub fn factor(&self) -> f32 {
+        self.factor
     }
 
     /// How the values are stored.
@@ -71,7 +88,7 @@ impl<'a> View<'a> {
     /// If the format has no [`Format::grouping`].
     #[inline(always)]
     pub fn block(&self, row: usize, index: usize) -> Block {
-        blocks::unpack(self.format, self.row_data(row), self.row_scales(row), index)
+        blocks::unpack(self.format, self.row_data(row), self.row_scales(row), self.factor, index)
     }
 
     /// Decodes a row into `out`, which has `cols` entries.
@@ -91,9 +108,10 @@ impl<'a> View<'a> {
                     convert(data, out, |[byte]| e4m3(byte) * scale);
                 }
             }
+            Format::Fp8Whole(_) => convert(data, out, |[byte]| e4m3(byte) * self.factor),
             format => {
                 for (index, out) in out.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
-                    *out = blocks::unpack(format, data, scales, index).values();
+                    *out = blocks::unpack(format, data, scales, self.factor, index).values();
                 }
             }
         }

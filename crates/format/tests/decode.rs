@@ -9,7 +9,7 @@ fn decode(view: View) -> Vec<f32> {
     values
 }
 
-/// `scripts/reference_logits.py formats` makes the vectors: 1,024 packed weights, then their values.
+/// `scripts/format_vectors.py` makes the vectors: 1,024 packed weights, then their values.
 #[test]
 fn gguf_formats_match_the_gguf_package() {
     use Format::{Bf16, F16, Mxfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
@@ -68,6 +68,41 @@ fn fp4_has_the_low_nibble_first_and_a_scale_for_each_32() {
     for (i, value) in decode(View::new(Format::Fp4, 4, 128, &data, &scales)).into_iter().enumerate() {
         let code = [data[i / 2] % 16, data[i / 2] / 16][i % 2];
         assert_eq!(value, minifloat(code, 2, 1) * 2_f32.powi(i as i32 / 32 - 7), "weight {i}");
+    }
+}
+
+#[test]
+fn nvfp4_is_the_product_of_a_nibble_a_scale_for_each_16_and_the_factor() {
+    let data: Vec<u8> = (0..=255).collect();
+    let scales: Vec<u8> = (0..32).map(|i| i * 4 + i % 3).collect();
+    let view = View::new(Format::Nvfp4, 4, 128, &data, &scales);
+    for (view, factor) in [(view, 1.0), (view.with_factor(&3e-4_f32.to_le_bytes()), 3e-4)] {
+        assert_eq!(view.factor(), factor);
+        for (i, value) in decode(view).into_iter().enumerate() {
+            let code = [data[i / 2] % 16, data[i / 2] / 16][i % 2];
+            assert_eq!(
+                value,
+                minifloat(code, 2, 1) * (minifloat(scales[i / 16], 4, 3) * factor),
+                "weight {i}"
+            );
+            assert_eq!(value, view.block(i / 128, i % 128 / BLOCK).values()[i % BLOCK], "weight {i}");
+        }
+    }
+}
+
+#[test]
+fn fp8_may_have_one_factor_for_the_whole_tensor() {
+    let data: Vec<u8> = (0..600).map(|i| (i % 127 + i % 2 * 128) as u8).collect();
+    for (scale, bytes, factor) in [
+        (Scale::F32, &0.3_f32.to_le_bytes()[..], 0.3),
+        (Scale::Bf16, &[0x40, 0x3f], 0.75),
+        (Scale::E8m0, &[125], 0.25),
+    ] {
+        let expected: Vec<_> = data.iter().map(|&byte| minifloat(byte, 4, 3) * factor).collect();
+        assert_eq!(
+            decode(View::new(Format::Fp8Whole(scale), 2, 300, &data, &[]).with_factor(bytes)),
+            expected
+        );
     }
 }
 

@@ -2,31 +2,17 @@
 
 use std::ops::Range;
 
-use forebay_format::Format::{self, Bf16, F16, F32, Fp4, Fp8, Mxfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
-use forebay_format::{Extent, Matrix, Scale};
-use forebay_testbed::random_matrix;
+use forebay_format::Format::{self, Fp8, Q8_0};
+use forebay_format::{Extent, Matrix};
+use forebay_testbed::{random_factor, random_matrix};
 
 const ROWS: usize = 300;
-const FORMATS: [Format; 13] = [
-    F32,
-    F16,
-    Bf16,
-    Fp8(Scale::F32),
-    Fp8(Scale::Bf16),
-    Fp8(Scale::E8m0),
-    Fp4,
-    Mxfp4,
-    Q8_0,
-    Q5_0,
-    Q4K,
-    Q5K,
-    Q6K,
-];
 
-/// A matrix whose data and scales lie at odd offsets in two files.
-fn stored(format: Format) -> (Matrix, [Vec<u8>; 2]) {
+/// A matrix whose data, scales and factor lie at odd offsets in three files.
+fn stored(format: Format) -> (Matrix, [Vec<u8>; 3]) {
     let cols = 288_usize.next_multiple_of(format.unit().0);
     let (data, scales) = random_matrix(format, ROWS, cols, 1);
+    let factor = random_factor(format, cols, 1);
     let matrix = Matrix {
         name: "w".into(),
         format,
@@ -34,13 +20,15 @@ fn stored(format: Format) -> (Matrix, [Vec<u8>; 2]) {
         cols,
         data: Extent { file: 0, offset: 3, len: data.len() },
         scales: format.scale_plane().map(|_| Extent { file: 1, offset: 5, len: scales.len() }),
+        factor: format.factor().map(|_| Extent { file: 2, offset: 1, len: factor.len() }),
     };
-    (matrix, [[vec![0; 3], data].concat(), [vec![0; 5], scales].concat()])
+    (matrix, [[vec![0; 3], data].concat(), [vec![0; 5], scales].concat(), [vec![0], factor].concat()])
 }
 
-fn values(matrix: &Matrix, files: &[Vec<u8>; 2]) -> Vec<f32> {
+fn values(matrix: &Matrix, files: &[Vec<u8>; 3]) -> Vec<f32> {
     let bytes = |extent: Extent| &files[extent.file][extent.offset as usize..][..extent.len];
     let view = matrix.view(bytes(matrix.data), matrix.scales.map_or(&[], bytes));
+    let view = view.with_factor(matrix.factor.map_or(&[], bytes));
     let mut values = vec![0.0; matrix.rows * matrix.cols];
     values.chunks_mut(matrix.cols).enumerate().for_each(|(row, out)| view.decode_row(row, out));
     values
@@ -48,9 +36,9 @@ fn values(matrix: &Matrix, files: &[Vec<u8>; 2]) -> Vec<f32> {
 
 #[test]
 fn slices_and_rows_decode_as_in_the_whole() {
-    for format in FORMATS {
+    for &format in Format::ALL {
         let (matrix, files) = stored(format);
-        assert_eq!(matrix.bytes(), files[0].len() + files[1].len() - 8);
+        assert_eq!(matrix.bytes(), files.concat().len() - 9);
         let whole = values(&matrix, &files);
         let check = |part: &Matrix, rows: Range<usize>| {
             let expected = &whole[rows.start * matrix.cols..rows.end * matrix.cols];
@@ -88,7 +76,7 @@ fn a_row_past_the_end_panics() {
 
 #[test]
 fn random_matrices_keep_the_size_of_their_input() {
-    for format in FORMATS {
+    for &format in Format::ALL {
         let (matrix, files) = stored(format);
         let values = values(&matrix, &files);
         let mean = values.iter().sum::<f32>() / values.len() as f32 * (matrix.cols as f32).sqrt();

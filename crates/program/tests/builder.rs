@@ -10,7 +10,7 @@ const VOCAB: usize = 10;
 fn typed(name: &str, format: Format, rows: usize, cols: usize) -> Matrix {
     let offset = name.bytes().fold(0, |offset, byte| offset * 31 + u64::from(byte));
     let data = Extent { file: 0, offset, len: rows * format.row_bytes(cols) };
-    Matrix { name: name.into(), format, rows, cols, data, scales: None }
+    Matrix { name: name.into(), format, rows, cols, data, scales: None, factor: None }
 }
 
 fn matrix(name: &str, rows: usize, cols: usize) -> Matrix {

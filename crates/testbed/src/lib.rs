@@ -18,7 +18,7 @@ mod vocabulary;
 use std::path::{Path, PathBuf};
 
 pub use case::Case;
-pub use random::random_matrix;
+pub use random::{random_factor, random_matrix};
 
 /// A path in the test data that lies beside the checkout. Only ignored tests use it.
 ///

@@ -7,13 +7,31 @@ use crate::rng::Rng;
 
 /// The data and the scale plane (empty if the format has none) of a seeded matrix.
 ///
-/// Its values have a mean near 0 and a variance near `1 / cols`. A quantised format gets every valid
-/// code and a different scale for each block. An integer format gets values in `0..cols`.
+/// Its values have a mean near 0 and a variance near `1 / cols`, given [`random_factor`] in a format
+/// that has a factor. A quantised format gets every valid code and a different scale for each block. An
+/// integer format gets values in `0..cols`.
 ///
 /// # Panics
 /// If `cols` is not a whole number of the format's units.
 pub fn random_matrix(format: Format, rows: usize, cols: usize, seed: u64) -> (Vec<u8>, Vec<u8>) {
     matrix(format, rows, cols, (cols as f32).sqrt().recip(), &mut Rng::new(seed))
+}
+
+/// The stored factor that goes with [`random_matrix`]. It is empty if the format has none.
+pub fn random_factor(format: Format, cols: usize, seed: u64) -> Vec<u8> {
+    factor(format, (cols as f32).sqrt().recip(), &mut Rng::new(seed))
+}
+
+/// The root mean square of a random E4M3 byte.
+const E4M3_SIZE: f32 = 100.0;
+/// The root mean square of a random E2M1 nibble.
+const E2M1_SIZE: f32 = 2.93;
+
+/// A factor that brings a [`matrix`] of this format to about `deviation`.
+pub(crate) fn factor(format: Format, deviation: f32, rng: &mut Rng) -> Vec<u8> {
+    let size = if format == Format::Nvfp4 { E4M3_SIZE * E2M1_SIZE } else { E4M3_SIZE };
+    let Some(scale) = format.factor() else { return Vec::new() };
+    scales(scale, std::iter::once(deviation / size * (0.9 + 0.2 * rng.unit())))
 }
 
 pub(crate) fn matrix(
@@ -32,8 +50,13 @@ pub(crate) fn matrix(
         Format::I32 | Format::I64 => {
             return (integers(format, (0..rows * cols).map(|_| rng.below(cols) as i64)), Vec::new());
         }
-        Format::Fp8(_) => 100.0,
-        Format::Fp4 | Format::Mxfp4 => 2.93,
+        Format::Fp8Whole(_) => return (finite_e4m3(rng.bytes(rows * cols)), Vec::new()),
+        Format::Nvfp4 => {
+            let positive = rng.bytes(rows * cols / 16).into_iter().map(|byte| byte & 0x7f).collect();
+            return (rng.bytes(rows * cols / 2), finite_e4m3(positive));
+        }
+        Format::Fp8(_) => E4M3_SIZE,
+        Format::Fp4 | Format::Mxfp4 => E2M1_SIZE,
         Format::Q8_0 => 73.9,
         Format::Q5_0 => 9.25,
         Format::Q4K => 258.0,
@@ -44,16 +67,10 @@ pub(crate) fn matrix(
     let mut scale = || deviation / code_size * (0.5 + rng.unit());
     if let Some(plane) = format.scale_plane() {
         if let Format::Fp8(_) = format {
-            // E4M3's two NaNs.
-            data.iter_mut().filter(|byte| **byte & 0x7f == 0x7f).for_each(|byte| *byte -= 1);
+            data = finite_e4m3(data);
         }
-        let scales = (0..rows.div_ceil(plane.tile_rows) * cols.div_ceil(plane.tile_cols)).map(|_| scale());
-        let scales = match plane.scale {
-            Scale::F32 => floats(Format::F32, scales),
-            Scale::Bf16 => floats(Format::Bf16, scales),
-            Scale::E8m0 => scales.map(e8m0).collect(),
-        };
-        return (data, scales);
+        let tiles = rows.div_ceil(plane.tile_rows) * cols.div_ceil(plane.tile_cols);
+        return (data, scales(plane.scale, (0..tiles).map(|_| scale())));
     }
     for unit in data.chunks_exact_mut(format.unit().1) {
         // ggml's quantisers write scales of either sign in the formats without minimums.
@@ -72,6 +89,20 @@ pub(crate) fn matrix(
         }
     }
     (data, Vec::new())
+}
+
+fn finite_e4m3(mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.iter_mut().filter(|byte| **byte & 0x7f == 0x7f).for_each(|byte| *byte -= 1);
+    bytes
+}
+
+fn scales(scale: Scale, values: impl Iterator<Item = f32>) -> Vec<u8> {
+    match scale {
+        Scale::F32 => floats(Format::F32, values),
+        Scale::Bf16 => floats(Format::Bf16, values),
+        Scale::E8m0 => values.map(e8m0).collect(),
+        Scale::E4m3 => unreachable!("E4M3 scales are drawn as bytes"),
+    }
 }
 
 /// The nearest power of two.

@@ -5,7 +5,7 @@ mod scheme;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use scheme::matrix;
+pub(crate) use scheme::{Signs, matrix};
 
 use crate::file::is_absent;
 use crate::layout::{CONFIG, INDEX, Index, SINGLE};

@@ -7,7 +7,6 @@ use forebay_checkpoint::{Checkpoint, read_json};
 use forebay_format::{Format, Scale};
 use forebay_testbed::shared;
 
-use crate::refused;
 use crate::safetensors::{folder, write_raw};
 
 #[test]
@@ -16,6 +15,7 @@ fn shared_oracles_open_with_their_formats() {
     let dense = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight";
     let expert = "layers.0.ffn.experts.0.w1.weight";
     let qwen = "model.language_model.layers.0.mlp.experts";
+    let table = "model.language_model.layers.1.ple.ple_embedding.ngram_embedding.shard_15.weight";
     for (case, name, format) in [
         ("granitemoe", "model.layers.0.block_sparse_moe.input_linear.weight", Format::Bf16),
         ("qwen3_moe", "model.layers.0.self_attn.q_proj.weight", Format::Bf16),
@@ -26,13 +26,14 @@ fn shared_oracles_open_with_their_formats() {
         ("deepseek_v4", "layers.0.ffn.gate.tid2eid", Format::I64),
         ("deepseek_v4_native", expert, Format::Fp4),
         ("deepseek_v4_nvfp4", "layers.0.attn.wkv.weight", Format::Fp8(Scale::E8m0)),
+        ("deepseek_v4_nvfp4", expert, Format::Nvfp4),
+        ("qwen4_exp_fp8", table, Format::Fp8Whole(Scale::Bf16)),
         ("qwen4_exp", &format!("{qwen}.gate_up_proj"), Format::Bf16),
         ("qwen4_exp_fp8", &format!("{qwen}.0.up_proj.weight"), Format::Fp8(Scale::Bf16)),
     ] {
         let checkpoint = Checkpoint::open(&shared(&format!("oracle/{case}"))).unwrap();
         assert_eq!(checkpoint.matrix(name).unwrap().format, format, "{case}");
     }
-    refused(Checkpoint::open(&shared("oracle/deepseek_v4_nvfp4")).unwrap().matrix(expert), &["NVFP4"]);
 }
 
 #[test]

@@ -115,7 +115,7 @@ fn type_number(format: Format) -> u32 {
         Format::I64 => 27,
         Format::Bf16 => 30,
         Format::Mxfp4 => 39,
-        Format::Fp8(_) | Format::Fp4 => panic!("GGUF has no {format}"),
+        _ => panic!("GGUF has no {format}"),
     }
 }
 

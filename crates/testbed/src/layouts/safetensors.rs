@@ -58,6 +58,7 @@ fn entries(tensor: &Tensor) -> Vec<Entry<'_>> {
             Scale::E8m0 => ("scale", "F8_E8M0"),
             Scale::F32 => ("weight_scale_inv", "F32"),
             Scale::Bf16 => ("weight_scale_inv", "BF16"),
+            Scale::E4m3 => ("weight_scale", "F8_E4M3"),
         };
         entries.push(Entry {
             name: tensor.name.strip_suffix("weight").expect("a weight").to_owned() + suffix,
