@@ -8,7 +8,10 @@ mod floats;
 mod matrix;
 mod view;
 
-pub use blocks::{BLOCK, Block, FP4_DOUBLED};
+pub use blocks::codebooks::{
+    FP4_DOUBLED, IQ1_GRID, IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID, IQ3_S_GRID, IQ3_XXS_GRID, IQ4_LEVELS,
+};
+pub use blocks::{BLOCK, Block};
 pub use floats::{e4m3, e8m0};
 pub use matrix::{Extent, GeometryError, Matrix};
 pub use view::View;
@@ -47,6 +50,34 @@ pub enum Format {
     Q5K,
     /// GGUF: 6-bit codes in blocks of 256, with a scale for each 16.
     Q6K,
+    /// GGUF: 4-bit codes in blocks of 32.
+    Q4_0,
+    /// GGUF: 4-bit codes in blocks of 32, with a minimum.
+    Q4_1,
+    /// GGUF: 5-bit codes in blocks of 32, with a minimum.
+    Q5_1,
+    /// GGUF: 16 uneven levels, in blocks of 32.
+    Iq4Nl,
+    /// GGUF: 2-bit codes in blocks of 256, with a scale and a minimum for each 16.
+    Q2K,
+    /// GGUF: 3-bit codes in blocks of 256, with a scale for each 16.
+    Q3K,
+    /// GGUF: 16 uneven levels in blocks of 256, with a scale for each 32.
+    Iq4Xs,
+    /// GGUF: runs of 8 from a grid of 2,048, with a scale and a shift for each 32.
+    Iq1S,
+    /// GGUF: runs of 8 from a grid of 2,048, each with a shift, and a scale for each 16.
+    Iq1M,
+    /// GGUF: signed runs of 8 from a grid of 256, with a scale for each 32.
+    Iq2Xxs,
+    /// GGUF: signed runs of 8 from a grid of 512, with a scale for each 16.
+    Iq2Xs,
+    /// GGUF: signed runs of 8 from a grid of 1,024, with a scale for each 16.
+    Iq2S,
+    /// GGUF: signed runs of 4 from a grid of 256, with a scale for each 32.
+    Iq3Xxs,
+    /// GGUF: signed runs of 4 from a grid of 512, with a scale for each 32.
+    Iq3S,
 }
 
 /// The type of the entries in a scale plane, or of a whole tensor's factor.
@@ -120,6 +151,20 @@ impl Format {
         Self::Q4K,
         Self::Q5K,
         Self::Q6K,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_1,
+        Self::Iq4Nl,
+        Self::Q2K,
+        Self::Q3K,
+        Self::Iq4Xs,
+        Self::Iq1S,
+        Self::Iq1M,
+        Self::Iq2Xxs,
+        Self::Iq2Xs,
+        Self::Iq2S,
+        Self::Iq3Xxs,
+        Self::Iq3S,
     ];
 
     /// The name that users know.
@@ -139,6 +184,20 @@ impl Format {
             Self::Q4K => "Q4_K",
             Self::Q5K => "Q5_K",
             Self::Q6K => "Q6_K",
+            Self::Q4_0 => "Q4_0",
+            Self::Q4_1 => "Q4_1",
+            Self::Q5_1 => "Q5_1",
+            Self::Iq4Nl => "IQ4_NL",
+            Self::Q2K => "Q2_K",
+            Self::Q3K => "Q3_K",
+            Self::Iq4Xs => "IQ4_XS",
+            Self::Iq1S => "IQ1_S",
+            Self::Iq1M => "IQ1_M",
+            Self::Iq2Xxs => "IQ2_XXS",
+            Self::Iq2Xs => "IQ2_XS",
+            Self::Iq2S => "IQ2_S",
+            Self::Iq3Xxs => "IQ3_XXS",
+            Self::Iq3S => "IQ3_S",
         }
     }
 
@@ -156,6 +215,20 @@ impl Format {
             Self::Q4K => (256, 144),
             Self::Q5K => (256, 176),
             Self::Q6K => (256, 210),
+            Self::Q4_0 => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_1 => (32, 24),
+            Self::Iq4Nl => (32, 18),
+            Self::Q2K => (256, 84),
+            Self::Q3K => (256, 110),
+            Self::Iq4Xs => (256, 136),
+            Self::Iq1S => (256, 50),
+            Self::Iq1M => (256, 56),
+            Self::Iq2Xxs => (256, 66),
+            Self::Iq2Xs => (256, 74),
+            Self::Iq2S => (256, 82),
+            Self::Iq3Xxs => (256, 98),
+            Self::Iq3S => (256, 110),
         }
     }
 
@@ -190,9 +263,11 @@ impl Format {
         let (width, minimum) = match self {
             Self::F32 | Self::F16 | Self::Bf16 | Self::I32 | Self::I64 => return None,
             Self::Fp8(_) | Self::Fp8Whole(_) => return None,
-            Self::Fp4 | Self::Mxfp4 | Self::Q8_0 | Self::Q5_0 => (32, false),
-            Self::Q4K | Self::Q5K => (32, true),
-            Self::Nvfp4 | Self::Q6K => (16, false),
+            Self::Fp4 | Self::Mxfp4 | Self::Q8_0 | Self::Q5_0 | Self::Q4_0 | Self::Iq4Nl => (32, false),
+            Self::Iq4Xs | Self::Iq1S | Self::Iq2Xxs | Self::Iq3Xxs | Self::Iq3S => (32, false),
+            Self::Q4K | Self::Q5K | Self::Q4_1 | Self::Q5_1 => (32, true),
+            Self::Nvfp4 | Self::Q6K | Self::Q3K | Self::Iq1M | Self::Iq2Xs | Self::Iq2S => (16, false),
+            Self::Q2K => (16, true),
         };
         Some(Grouping { width, minimum })
     }

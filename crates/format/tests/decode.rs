@@ -12,8 +12,8 @@ fn decode(view: View) -> Vec<f32> {
 /// `scripts/format_vectors.py` makes the vectors: 1,024 packed weights, then their values.
 #[test]
 fn gguf_formats_match_the_gguf_package() {
-    use Format::{Bf16, F16, Mxfp4, Q4K, Q5_0, Q5K, Q6K, Q8_0};
-    for format in [F16, Bf16, Q8_0, Q5_0, Q4K, Q5K, Q6K, Mxfp4] {
+    let packed = |format: &&Format| **format != Format::F32 && format.scale_plane().is_none();
+    for &format in Format::ALL.iter().filter(packed).filter(|format| format.factor().is_none()) {
         let file =
             std::fs::read(format!("{}/tests/vectors/{format}.bin", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let (data, expected) = file.split_at(format.row_bytes(1024));
@@ -31,6 +31,29 @@ fn gguf_formats_match_the_gguf_package() {
             assert!(grouping.width == 16 || halves_agree, "{format}");
         }
     }
+}
+
+/// The vectors are too short to reach every entry of a grid, so the script also sums a long run.
+#[test]
+fn whole_codebooks_match_the_gguf_package() {
+    const WEIGHTS: usize = 1 << 18;
+    let mut sweeps = Vec::new();
+    for &format in Format::ALL.iter().filter(|format| format.name().starts_with("IQ")) {
+        let states = std::iter::successors(Some(1_u64), |state| {
+            Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1))
+        });
+        let data: Vec<_> =
+            states.skip(1).take(format.row_bytes(WEIGHTS)).map(|state| (state >> 56) as u8).collect();
+        let values = decode(View::new(format, 1, WEIGHTS, &data, &[]));
+        let kept = values.into_iter().filter(|value| value.is_finite() && *value != 0.0);
+        let sum =
+            kept.fold(0_u64, |sum, value| sum.wrapping_mul(1_000_003).wrapping_add(value.to_bits().into()));
+        sweeps.push(format!("{format} {sum}"));
+    }
+    let mut expected: Vec<_> = include_str!("vectors/sweeps.txt").lines().collect();
+    sweeps.sort();
+    expected.sort_unstable();
+    assert_eq!(sweeps, expected);
 }
 
 /// A sign bit, then an exponent with the usual bias, then a mantissa. Exponent 0 is subnormal.

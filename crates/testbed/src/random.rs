@@ -62,6 +62,15 @@ pub(crate) fn matrix(
         Format::Q4K => 258.0,
         Format::Q5K => 527.0,
         Format::Q6K => 1366.0,
+        Format::Q4_0 | Format::Q4_1 => 4.62,
+        Format::Q5_1 => 9.23,
+        Format::Q2K => 13.9,
+        Format::Q3K => 43.3,
+        Format::Iq1S | Format::Iq1M => 7.2,
+        Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S => 55.0,
+        Format::Iq3Xxs | Format::Iq3S => 142.0,
+        Format::Iq4Nl => 67.6,
+        Format::Iq4Xs => 1245.0,
     };
     let mut data = rng.bytes(rows * format.row_bytes(cols));
     let mut scale = || deviation / code_size * (0.5 + rng.unit());
@@ -77,13 +86,25 @@ pub(crate) fn matrix(
         let signed = if unit[0] & 1 == 0 { scale() } else { -scale() };
         let mut put =
             |at: usize, value| unit[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+        // Two factors whose ratio is the mean code, so that weights lie around zero.
+        let mut centre = |at: usize, ratio: f32| {
+            put(at, signed.abs());
+            put(at + 2, signed.abs() * ratio);
+        };
         match format {
             Format::Mxfp4 => unit[0] = e8m0(signed.abs()),
-            Format::Q4K | Format::Q5K => {
-                let mean_code = if format == Format::Q4K { 7.5 } else { 15.5 };
-                put(0, signed.abs());
-                put(2, signed.abs() * mean_code);
+            Format::Q2K => centre(80, 1.5),
+            Format::Q4K => centre(0, 7.5),
+            Format::Q5K => centre(0, 15.5),
+            Format::Q4_1 => centre(0, -7.5),
+            Format::Q5_1 => centre(0, -15.5),
+            Format::Iq1M => {
+                let bits = f16::from_f32(signed).to_bits();
+                for (i, byte) in unit[49..].iter_mut().step_by(2).enumerate() {
+                    *byte = *byte & 15 | ((bits >> (i * 4)) as u8) << 4;
+                }
             }
+            Format::Q3K => put(108, signed),
             Format::Q6K => put(208, signed),
             _ => put(0, signed),
         }

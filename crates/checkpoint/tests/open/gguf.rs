@@ -14,18 +14,18 @@ fn one_tensor() -> Gguf {
 #[test]
 fn unsupported_types_open_and_are_named_on_demand() {
     let checkpoint = Gguf::new()
-        .tensor("iq", &[256, 3], 16, &[0; 198])
+        .tensor("tq", &[256, 3], 35, &[0; 198])
         .tensor("new", &[7], 1234, &[0; 9])
         .tensor("q.weight", &[32], 8, &[0; 34])
         .tensor("q.scale", &[1], 0, &[0; 4])
         .tensor("fine", &[32, 2, 3], 8, &[0; 204])
         .open()
         .unwrap();
-    refused(checkpoint.matrix("iq"), &["`iq`", "IQ2_XXS"]);
+    refused(checkpoint.matrix("tq"), &["`tq`", "TQ2_0"]);
     refused(checkpoint.matrix("new"), &["`new`", "type 1234"]);
     refused(checkpoint.matrix("q.weight"), &["Q8_0 with a separate `scale`"]);
     refused(checkpoint.matrix("absent"), &["no tensor `absent`"]);
-    assert_eq!(checkpoint.shape("iq"), Some(&[3, 256][..]));
+    assert_eq!(checkpoint.shape("tq"), Some(&[3, 256][..]));
     assert_eq!(checkpoint.shape("absent"), None);
     let fine = checkpoint.matrix("fine").unwrap();
     assert_eq!((fine.format, fine.rows, fine.cols), (Format::Q8_0, 6, 32));

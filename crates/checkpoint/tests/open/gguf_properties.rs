@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::gguf_writer::{ARRAY, Gguf, U32, array, keys, open_bytes, string};
 
 /// Each type's id, and the weights and bytes in its block.
-const TYPES: [(u32, Format, usize, usize); 11] = [
+const TYPES: [(u32, Format, usize, usize); 25] = [
     (0, Format::F32, 1, 4),
     (1, Format::F16, 1, 2),
     (6, Format::Q5_0, 32, 22),
@@ -20,6 +20,20 @@ const TYPES: [(u32, Format, usize, usize); 11] = [
     (27, Format::I64, 1, 8),
     (30, Format::Bf16, 1, 2),
     (39, Format::Mxfp4, 32, 17),
+    (2, Format::Q4_0, 32, 18),
+    (3, Format::Q4_1, 32, 20),
+    (7, Format::Q5_1, 32, 24),
+    (20, Format::Iq4Nl, 32, 18),
+    (10, Format::Q2K, 256, 84),
+    (11, Format::Q3K, 256, 110),
+    (23, Format::Iq4Xs, 256, 136),
+    (19, Format::Iq1S, 256, 50),
+    (29, Format::Iq1M, 256, 56),
+    (16, Format::Iq2Xxs, 256, 66),
+    (17, Format::Iq2Xs, 256, 74),
+    (22, Format::Iq2S, 256, 82),
+    (18, Format::Iq3Xxs, 256, 98),
+    (21, Format::Iq3S, 256, 110),
 ];
 
 struct Sample {
