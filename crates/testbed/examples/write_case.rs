@@ -1,19 +1,46 @@
-//! Writes a test model. With no arguments it lists the names. With a name and a folder it prints the path
-//! to open. With a seed as well, it writes other weights and prints what the reference script needs.
+//! Writes a test model, tiny or at its published width.
 
-use std::path::Path;
+use std::path::PathBuf;
 
-use forebay_testbed::Case;
+use clap::Parser;
+use forebay_testbed::{Case, RealWidth};
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let find = |name: &str| {
-        Case::ALL.into_iter().find(|case| case.name() == name).ok_or(format!("no case is named {name}"))
+/// Writes a test model into FOLDER/NAME and prints the path to open. With no arguments, lists the names.
+#[derive(Parser)]
+struct Arguments {
+    #[arg(value_parser = find, requires = "folder")]
+    name: Option<Case>,
+    folder: Option<PathBuf>,
+    /// Write other weights, and print what the reference script needs
+    seed: Option<u64>,
+    /// Use the published sizes, for timing. At full depth this can take hundreds of gigabytes
+    #[arg(long, requires = "name", conflicts_with = "seed")]
+    real_width: bool,
+    /// The depth [default: as published]
+    #[arg(long, requires = "real_width")]
+    layers: Option<usize>,
+    /// The routed experts of a layer [default: as published]
+    #[arg(long, requires = "real_width")]
+    experts: Option<usize>,
+    /// The spread of the experts' popularity; 0 routes uniformly
+    #[arg(long, requires = "real_width", default_value_t = 0.0)]
+    skew: f32,
+}
+
+fn find(name: &str) -> Result<Case, &'static str> {
+    Case::ALL.into_iter().find(|case| case.name() == name).ok_or("run with no arguments for the names")
+}
+
+fn main() {
+    let Arguments { name, folder, seed, real_width, layers, experts, skew } = Arguments::parse();
+    let (Some(case), Some(folder)) = (name, folder) else {
+        return Case::ALL.iter().for_each(|case| println!("{}", case.name()));
     };
-    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [] => Case::ALL.iter().for_each(|case| println!("{}", case.name())),
-        [name, dir] => println!("{}", find(name)?.write(Path::new(dir)).display()),
-        [name, dir, seed] => println!("{}", find(name)?.write_draft(Path::new(dir), seed.parse()?)),
-        _ => return Err("usage: write_case [NAME FOLDER [SEED]]".into()),
+    if let Some(seed) = seed {
+        println!("{}", case.write_draft(&folder, seed));
+    } else if real_width {
+        println!("{}", case.write_real_width(&folder, RealWidth { layers, experts, skew }).display());
+    } else {
+        println!("{}", case.write(&folder).display());
     }
-    Ok(())
 }

@@ -2,16 +2,18 @@
 //!
 //! A [`Case`] is a tiny model with random weights in a published layout, and the logits that
 //! transformers computes from it. To add one, declare its tensors in `models`, list it in `case.rs`,
-//! and run `scripts/reference_logits.py NAME`.
+//! and run `scripts/reference_logits.py NAME`. Each can also be written at its published width, for timing.
 
 // `json!` recurses once for each token of a config.
 #![recursion_limit = "256"]
 
+mod bytes;
 mod case;
 mod layouts;
 mod models;
 mod random;
 mod rng;
+mod size;
 mod tensors;
 mod vocabulary;
 
@@ -19,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 pub use case::Case;
 pub use random::{random_factor, random_matrix};
+pub use size::RealWidth;
 
 /// A path in the test data that lies beside the checkout. Only ignored tests use it.
 ///

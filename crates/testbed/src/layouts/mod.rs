@@ -3,11 +3,13 @@
 mod gguf;
 mod safetensors;
 
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::tensors::Tensor;
+use crate::tensors::Tensors;
 use crate::vocabulary::Vocabulary;
 
 #[derive(Clone, Copy)]
@@ -22,10 +24,12 @@ pub(crate) struct Model {
     pub config: Value,
     /// GGUF's name for the architecture.
     pub architecture: &'static str,
-    /// GGUF's keys under that name.
+    /// GGUF's keys under that name. Nulls are left out.
     pub gguf_keys: Value,
     pub vocabulary: &'static Vocabulary,
-    pub tensors: Vec<Tensor>,
+    /// The rows of the embedding.
+    pub vocab: usize,
+    pub tensors: Tensors,
 }
 
 impl Layout {
@@ -41,19 +45,19 @@ impl Layout {
 impl Model {
     /// Returns what the engine opens.
     pub fn write(&self, folder: &Path) -> PathBuf {
-        let (files, entry) = match self.layout {
-            Layout::Safetensors { shards } => (safetensors::files(self, shards), folder.to_owned()),
-            Layout::Gguf { parts } => {
-                let files = gguf::files(self, parts);
-                let entry = folder.join(&files[0].0);
-                (files, entry)
-            }
-        };
         std::fs::create_dir_all(folder)
-            .and_then(|()| {
-                files.iter().try_for_each(|(name, bytes)| std::fs::write(folder.join(name), bytes))
+            .and_then(|()| match self.layout {
+                Layout::Safetensors { shards } => {
+                    safetensors::write(self, folder, shards).map(|()| folder.to_owned())
+                }
+                Layout::Gguf { parts } => gguf::write(self, folder, parts),
             })
-            .unwrap_or_else(|error| panic!("cannot write into {}: {error}", folder.display()));
-        entry
+            .unwrap_or_else(|error| panic!("cannot write into {}: {error}", folder.display()))
     }
+}
+
+fn create(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 18, File::create(path)?);
+    fill(&mut out)?;
+    out.flush()
 }

@@ -1,23 +1,30 @@
 //! A Hugging Face folder.
 
+use std::io::{self, Write};
+use std::path::Path;
+
 use forebay_format::{Format, Scale};
 use serde_json::{Value, json};
 
-use super::Model;
-use crate::tensors::Tensor;
+use super::{Model, create};
+use crate::bytes::Bytes;
+use crate::tensors::{Kind, Tensor};
 
 struct Entry<'a> {
     name: String,
     dtype: &'static str,
     shape: Vec<usize>,
-    bytes: &'a [u8],
+    bytes: &'a Bytes,
 }
 
-pub(super) fn files(model: &Model, shards: usize) -> Vec<(String, Vec<u8>)> {
-    let mut entries: Vec<_> = model.tensors.iter().flat_map(entries).collect();
-    let total: usize = entries.iter().map(|entry| entry.bytes.len()).sum();
+pub(super) fn write(model: &Model, folder: &Path, shards: usize) -> io::Result<()> {
+    let scale_name = if model.architecture == "deepseek4" { "scale" } else { "weight_scale_inv" };
+    // The format promises no alignment, but published files have this much.
+    let alignment = model.tensors.size.pick(1, 8);
+    let mut entries: Vec<_> =
+        model.tensors.list.iter().flat_map(|tensor| entries(tensor, scale_name)).collect();
+    let total: usize = entries.iter().map(|entry| entry.bytes.len).sum();
     let mut index = json!({"metadata": {"total_size": total}, "weight_map": {}});
-    let mut files = Vec::new();
     let per_shard = entries.len().div_ceil(shards);
     for (number, entries) in (1..).zip(entries.chunks_mut(per_shard)) {
         let file = match shards {
@@ -29,39 +36,43 @@ pub(super) fn files(model: &Model, shards: usize) -> Vec<(String, Vec<u8>)> {
         for entry in &*entries {
             index["weight_map"][&entry.name] = file.as_str().into();
         }
-        files.push((file, shard(entries)));
+        create(&folder.join(file), |out| shard(out, entries, alignment))?;
     }
-    let mut add =
-        |name: &str, value: &Value| files.push((name.to_owned(), format!("{value:#}\n").into_bytes()));
+    let add = |name: &str, value: &Value| std::fs::write(folder.join(name), format!("{value:#}\n"));
     if shards > 1 {
-        add("model.safetensors.index.json", &index);
+        add("model.safetensors.index.json", &index)?;
     }
-    add("config.json", &model.config);
-    add("generation_config.json", &json!({"eos_token_id": model.vocabulary.id(model.vocabulary.eos)}));
-    add("tokenizer.json", &model.vocabulary.tokenizer_json());
-    add("tokenizer_config.json", &model.vocabulary.tokenizer_config());
-    files
+    add("config.json", &model.config)?;
+    add("generation_config.json", &json!({"eos_token_id": model.vocabulary.id(model.vocabulary.eos)}))?;
+    add("tokenizer.json", &model.vocabulary.tokenizer_json())?;
+    add("tokenizer_config.json", &model.vocabulary.tokenizer_config())?;
+    Ok(())
 }
 
-fn entries(tensor: &Tensor) -> Vec<Entry<'_>> {
-    let (dtype, shape) = match tensor.format {
+fn entries<'a>(tensor: &'a Tensor, scale_name: &str) -> Vec<Entry<'a>> {
+    let entry = |dtype, shape| Entry { name: tensor.name.clone(), dtype, shape, bytes: &tensor.data };
+    let format = match tensor.kind {
+        Kind::Whole(format) => format,
+        Kind::Part(dtype) => return vec![entry(dtype, tensor.shape.clone())],
+    };
+    let (dtype, shape) = match format {
         Format::Fp8(_) => ("F8_E4M3", tensor.shape.clone()),
         Format::Fp4 => ("I8", vec![tensor.shape[0], tensor.shape[1] / 2]),
         Format::F32 | Format::F16 | Format::Bf16 | Format::I32 | Format::I64 => {
-            (tensor.format.name(), tensor.shape.clone())
+            (format.name(), tensor.shape.clone())
         }
         format => panic!("safetensors has no {format}"),
     };
-    let mut entries = vec![Entry { name: tensor.name.clone(), dtype, shape, bytes: &tensor.data }];
-    if let Some(plane) = tensor.format.scale_plane() {
-        let (suffix, dtype) = match plane.scale {
-            Scale::E8m0 => ("scale", "F8_E8M0"),
-            Scale::F32 => ("weight_scale_inv", "F32"),
-            Scale::Bf16 => ("weight_scale_inv", "BF16"),
-            Scale::E4m3 => ("weight_scale", "F8_E4M3"),
+    let mut entries = vec![entry(dtype, shape)];
+    if let Some(plane) = format.scale_plane() {
+        let dtype = match plane.scale {
+            Scale::F32 => "F32",
+            Scale::Bf16 => "BF16",
+            Scale::E8m0 => "F8_E8M0",
+            Scale::E4m3 => "F8_E4M3",
         };
         entries.push(Entry {
-            name: tensor.name.strip_suffix("weight").expect("a weight").to_owned() + suffix,
+            name: tensor.name.strip_suffix("weight").expect("a weight").to_owned() + scale_name,
             dtype,
             shape: vec![tensor.shape[0].div_ceil(plane.tile_rows), tensor.shape[1].div_ceil(plane.tile_cols)],
             bytes: &tensor.scales,
@@ -70,15 +81,16 @@ fn entries(tensor: &Tensor) -> Vec<Entry<'_>> {
     entries
 }
 
-/// Nothing is padded: the format promises no alignment.
-fn shard(entries: &[Entry]) -> Vec<u8> {
+fn shard(out: &mut dyn Write, entries: &[Entry], alignment: usize) -> io::Result<()> {
     let mut header = json!({"__metadata__": {"format": "pt"}});
-    let mut data = Vec::new();
+    let mut offset = 0;
     for Entry { name, dtype, shape, bytes } in entries {
-        header[name] =
-            json!({"dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});
-        data.extend_from_slice(bytes);
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + bytes.len]});
+        offset += bytes.len;
     }
-    let header = header.to_string();
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(alignment), b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    entries.iter().try_for_each(|entry| entry.bytes.write(out))
 }
