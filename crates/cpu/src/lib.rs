@@ -6,6 +6,7 @@
 
 mod attend;
 mod experts;
+mod limits;
 mod matmul;
 mod ops;
 mod pool;
@@ -13,6 +14,7 @@ mod select;
 mod simd;
 mod staging;
 mod step;
+mod transposed;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use forebay_device::{
     Assignment, Batch, BlockId, Device, Error, Lease, Loaded, PageId, Pages, Precision, StateLayout,
 };
 use forebay_program::{Op, Program, Scratch, Value};
+pub use limits::Limits;
 pub use simd::Isa;
 
 /// A thread's own buffers.
@@ -28,6 +31,7 @@ pub use simd::Isa;
 struct Local {
     matmul: matmul::Scratch,
     attend: attend::Scratch,
+    transposed: transposed::Scratch,
     order: Vec<u32>,
     correction: Vec<f32>,
 }
@@ -85,6 +89,8 @@ pub struct Cpu {
     blocks: Pages,
     experts: experts::Experts,
     selector: select::Selector,
+    /// Results of a product by some of a matrix's rows, before their gaps are closed.
+    spread: Vec<f32>,
 }
 
 impl Cpu {
@@ -107,6 +113,7 @@ impl Cpu {
             blocks: Pages::new(loaded.state.blocks * layout.block_bytes())?,
             experts: experts::Experts::default(),
             selector: select::Selector::default(),
+            spread: Vec::new(),
             model: step::Model { scratch: Scratch::new(&program), program, layout, params: loaded.params },
         })
     }
@@ -118,7 +125,7 @@ impl Cpu {
         let inner = experts.clone().map(|expert| expert.gate.rows).max().unwrap_or(0);
         let matrices = program.weights.iter().chain(experts.flat_map(|expert| expert.matrices()));
         let cols = matrices.map(|matrix| matrix.cols).max().unwrap_or(0);
-        let (mut head, mut entries) = (0, 0);
+        let (mut head, mut entries, mut staged, mut spread) = (0, 0, 0, 0);
         for node in &program.nodes {
             match &node.op {
                 Op::Attend(op) => head = head.max(program.width(op.queries) / op.heads).max(op.value_width),
@@ -126,13 +133,20 @@ impl Cpu {
                     let log = program.logs[op.keys.0];
                     (head, entries) = (head.max(log.width), entries.max(context / log.stride));
                 }
+                Op::Transposed { weight, rows, .. } => {
+                    staged = staged.max(transposed::Scratch::bytes(rows.len, program.weights[weight.0].cols));
+                }
+                Op::MatMul { weight, rows, .. } if !rows.is_dense() => {
+                    spread =
+                        spread.max(ops::SPREAD_TOKENS * program.weights[weight.0].rows * size_of::<f32>());
+                }
                 _ => {}
             }
         }
         let local =
             matmul::Scratch::bytes(cols) + attend::Scratch::bytes(head) + select::Selector::bytes(entries);
         // A buffer that grows may leave its smaller self behind in the allocator.
-        2 * (experts::Experts::bytes(inner) + threads * local) + threads * STACK
+        2 * (experts::Experts::bytes(inner) + spread + threads * (local + staged)) + threads * STACK
     }
 }
 

@@ -3,7 +3,8 @@
 use forebay_device::reference::recurrent::{self, Delta};
 use forebay_device::reference::{routing, rows, state};
 use forebay_device::{Assignment, Precision};
-use forebay_program::{DeltaRule, Op, Pooling, Rounding};
+use forebay_format::View;
+use forebay_program::{DeltaRule, Op, Pooling, Rounding, Runs};
 
 use crate::attend::attend;
 use crate::experts::Layer;
@@ -11,6 +12,7 @@ use crate::matmul::{Lines, Product, multiply};
 use crate::pool::Parted;
 use crate::simd::{Isa, compiled_for, with_simd};
 use crate::step::Step;
+use crate::transposed::transposed;
 use crate::{Cpu, Threads, each_row, float_room};
 
 impl Cpu {
@@ -60,6 +62,7 @@ impl Cpu {
         match node.op {
             Op::Store(..) | Op::Keep(_) | Op::DeltaRule(_) | Op::Request(..) => {}
             Op::Copy(x, runs) => by_row!(|r, out| rows::copy(step.row(x, r), runs, out)),
+            Op::Join(a, b, parts) => by_row!(|r, out| rows::join(step.row(a, r), step.row(b, r), parts, out)),
             Op::Pick(x) => by_row!(|r, out| out.copy_from_slice(step.row(x, step.batch.outputs[r]))),
             Op::Map(x, function) => by_row!(|r, out| rows::map(step.row(x, r), function, out)),
             Op::Zip(a, b, function) => {
@@ -86,6 +89,7 @@ impl Cpu {
                 by_row!(|r, out| rows::sinkhorn(step.row(x, r), rounds, eps, out))
             }
             Op::Score(x, scoring) => by_row!(|r, out| routing::score(step.row(x, r), scoring, out)),
+            Op::BestGroups(x, groups) => by_row!(|r, out| routing::best_groups(step.row(x, r), groups, out)),
             Op::TopK(x, _) => by_row!(|r, out| routing::top_k(step.row(x, r), bytemuck::cast_slice_mut(out))),
             Op::Weigh { scores, ids, normalise, scale } => {
                 by_row!(|r, out| routing::weigh(
@@ -119,31 +123,13 @@ impl Cpu {
             }),
             Op::Select(select) => self.selector.run(isa, threads, step, select, out),
             Op::Attend(ref op) => attend(isa, threads, step, op, out),
-            Op::MatMul { x, weight, groups, rounding } => {
-                let (weight, tokens) = (self.weights.view(weight.0), out.len() / width);
-                let product = |group: usize| Product {
-                    weight,
-                    rows: group * width / groups..(group + 1) * width / groups,
-                    tokens,
-                    inputs: Lines {
-                        start: group * weight.cols(),
-                        stride: groups * weight.cols(),
-                        lines: None,
-                    },
-                    outputs: Lines { start: 0, stride: width, lines: None },
-                };
-                let products: Vec<_> = (0..groups).map(product).collect();
-                // SAFETY: groups have different rows, and tokens different lines.
-                unsafe {
-                    multiply(
-                        isa,
-                        threads,
-                        &products,
-                        fast && rounding == Rounding::Allowed,
-                        step.value(x),
-                        out,
-                    )
-                };
+            Op::MatMul { x, weight, rows, rounding } => {
+                let round = fast && rounding == Rounding::Allowed;
+                let product = Grouped { weight: self.weights.view(weight.0), rows, round };
+                product.run(isa, threads, step.value(x), &mut self.spread, out);
+            }
+            Op::Transposed { x, weight, rows } => {
+                transposed(isa, threads, self.weights.view(weight.0), rows, step.value(x), out);
             }
             Op::Experts { x, bank, limit, .. } => {
                 let layer =
@@ -151,6 +137,47 @@ impl Cpu {
                 self.experts.run(isa, threads, &layer, wave, out);
             }
         }
+    }
+}
+
+/// An [`Op::MatMul`].
+struct Grouped<'a> {
+    weight: View<'a>,
+    rows: Runs,
+    round: bool,
+}
+
+/// Tokens whose results are spread over all rows of a matrix at once.
+pub const SPREAD_TOKENS: usize = 48;
+
+impl Grouped<'_> {
+    /// A product puts each result at its row's index, so runs with gaps go through `spread`.
+    fn run(&self, isa: Isa, threads: &mut Threads, x: &[f32], spread: &mut Vec<f32>, out: &mut [f32]) {
+        let (runs, all) = (self.rows, self.weight.rows());
+        let (inputs, width) = (runs.count * self.weight.cols(), runs.count * runs.len);
+        if runs.is_dense() {
+            return self.by_row_index(isa, threads, x, width, out);
+        }
+        for (x, out) in x.chunks(SPREAD_TOKENS * inputs).zip(out.chunks_mut(SPREAD_TOKENS * width)) {
+            let spread = &mut *float_room(spread, x.len() / inputs * all);
+            self.by_row_index(isa, threads, x, all, spread);
+            let spread = &*spread;
+            each_row!(isa, threads, out, width, |r, out| rows::copy(&spread[r * all..], runs, out));
+        }
+    }
+
+    fn by_row_index(&self, isa: Isa, threads: &mut Threads, x: &[f32], width: usize, out: &mut [f32]) {
+        let (groups, cols) = (self.rows.count, self.weight.cols());
+        let product = |group: usize| Product {
+            weight: self.weight,
+            rows: self.rows.run(group),
+            tokens: out.len() / width,
+            inputs: Lines { start: group * cols, stride: groups * cols, lines: None },
+            outputs: Lines { start: 0, stride: width, lines: None },
+        };
+        let products: Vec<_> = (0..groups).map(product).collect();
+        // SAFETY: the builder keeps runs from overlapping, and tokens have different lines.
+        unsafe { multiply(isa, threads, &products, self.round, x, out) };
     }
 }
 
@@ -172,7 +199,7 @@ fn delta_rule(
         let start = step.model.layout.cell(segment.block, rule.cell).start + head * key_width * width;
         // SAFETY: `begin` checked that segments have different blocks, and tasks differ in segment or head.
         let cell = unsafe { blocks.part(start..start + key_width * width) };
-        let key = head / (heads / rule.key_heads) * key_width;
+        let key = recurrent::key_head(head, heads, rule.key_heads, rule.sharing) * key_width;
         let correction = float_room(&mut local.correction, width);
         for row in segment.rows.clone() {
             let delta = Delta {

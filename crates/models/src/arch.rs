@@ -1,7 +1,9 @@
 //! The architectures. None of them knows a device or a storage format.
 
+pub mod deepseek;
 pub mod deepseek_v4;
 pub mod granitemoe;
+pub mod qwen3_moe;
 pub mod qwen4_exp;
 
 use forebay_program::Value;
@@ -21,8 +23,15 @@ pub struct Architecture {
     pub describe: fn(&mut Net, &Config) -> Result<Value>,
 }
 
-pub static ARCHITECTURES: [Architecture; 3] =
-    [granitemoe::ARCHITECTURE, deepseek_v4::ARCHITECTURE, qwen4_exp::ARCHITECTURE];
+pub static ARCHITECTURES: [Architecture; 7] = [
+    granitemoe::ARCHITECTURE,
+    deepseek::V2,
+    deepseek::V3,
+    deepseek::V32,
+    deepseek_v4::ARCHITECTURE,
+    qwen3_moe::ARCHITECTURE,
+    qwen4_exp::ARCHITECTURE,
+];
 
 /// The most residual streams that hyper-connections may have.
 const MAX_STREAMS: usize = 64;

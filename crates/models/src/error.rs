@@ -29,6 +29,34 @@ pub enum Error {
         /// What is supported.
         expected: String,
     },
+    /// A setting is absent, and any guess could silently change the model.
+    #[error(
+        "the model's configuration lacks `{key}`, without which {loss}; convert the model again with a \
+         current llama.cpp, or add the key"
+    )]
+    Undetermined {
+        /// The setting.
+        key: String,
+        /// What depends on it.
+        loss: &'static str,
+    },
+    /// A setting marks a related model whose arithmetic differs.
+    #[error("the model's configuration has `{0}`, which marks a variant that is not supported")]
+    Variant(String),
+    /// The selection was widened in a model that makes none.
+    #[error("--index-topk needs sparse attention, but this {0} model has none; leave the option out")]
+    NotSparse(&'static str),
+    /// The selection was made empty.
+    #[error("--index-topk is 0, but must be at least 1")]
+    EmptySelection,
+    /// A header could not be read a second time.
+    #[error("cannot read {}: {reason}", path.display())]
+    Read {
+        /// The file.
+        path: std::path::PathBuf,
+        /// What the system reported.
+        reason: std::io::Error,
+    },
     /// The model would silently run without one of its parts.
     #[error("the checkpoint has the tensor `{name}`, but {reason}")]
     ExtraTensor {

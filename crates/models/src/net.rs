@@ -6,12 +6,12 @@ use forebay_program::{
     Builder, Norm, NormKind, Param, ParamId, Program, Rounding, Table, Transform, Unary, Value,
 };
 
-use crate::Result;
 use crate::source::{Config, Tensors};
+use crate::{Error, Overrides, Result};
 
 const MAX_VOCAB: usize = 1 << 24;
 const MAX_CONTEXT: usize = 1 << 31;
-const MAX_LAYERS: usize = 1 << 12;
+pub const MAX_LAYERS: usize = 1 << 12;
 
 /// A program under construction, with the settings that all architectures have.
 ///
@@ -20,6 +20,7 @@ pub struct Net<'a> {
     builder: Builder,
     pub tensors: Tensors<'a>,
     pub vocab: usize,
+    /// As configured, whatever context the program is for.
     pub max_context: usize,
     /// The width of the residual stream.
     pub hidden: usize,
@@ -27,6 +28,11 @@ pub struct Net<'a> {
     layers_key: String,
     eps: f32,
     tied: bool,
+    model_type: &'static str,
+    context: usize,
+    index_topk: Option<usize>,
+    /// Whether a layer so far has an indexer.
+    sparse: bool,
 }
 
 impl Deref for Net<'_> {
@@ -44,15 +50,24 @@ impl DerefMut for Net<'_> {
 }
 
 impl<'a> Net<'a> {
-    pub fn new(model_type: &str, config: &Config, tensors: Tensors<'a>) -> Result<Self> {
+    pub fn new(
+        model_type: &'static str,
+        config: &Config,
+        tensors: Tensors<'a>,
+        overrides: Overrides,
+    ) -> Result<Self> {
         let vocab = config.get("vocab_size").whole(1..=MAX_VOCAB)?;
         let max_context = config.get("max_position_embeddings").whole(1..=MAX_CONTEXT)?;
         let layers = config.get("num_hidden_layers");
         config.get("hidden_act").or("silu").choice(&[("silu", ()), ("swish", ())])?;
         config.only("attention_bias", false)?;
         config.only("mlp_bias", false)?;
+        if overrides.index_topk == Some(0) {
+            return Err(Error::EmptySelection);
+        }
+        let context = overrides.context.map_or(max_context, |context| context.min(max_context));
         Ok(Self {
-            builder: Builder::new(model_type, vocab, max_context),
+            builder: Builder::new(model_type, vocab, context),
             tensors,
             vocab,
             max_context,
@@ -61,11 +76,26 @@ impl<'a> Net<'a> {
             layers_key: layers.label().to_owned(),
             eps: config.get("rms_norm_eps").or(1e-6).epsilon()?,
             tied: config.get("tie_word_embeddings").or(false).flag()?,
+            model_type,
+            context,
+            index_topk: overrides.index_topk,
+            sparse: false,
         })
     }
 
     pub fn finish(self, logits: Value) -> Result<Program> {
+        if self.index_topk.is_some() && !self.sparse {
+            return Err(Error::NotSparse(self.model_type));
+        }
         Ok(self.builder.finish(logits)?)
+    }
+
+    /// How many entries an indexer chooses, or `None` if that is all that the context can hold.
+    /// An entry spans `stride` positions, and counts as `unit` of the `configured` budget.
+    pub fn index_count(&mut self, configured: usize, unit: usize, stride: usize) -> Option<usize> {
+        self.sparse = true;
+        let count = self.index_topk.unwrap_or(configured).div_ceil(unit);
+        (count < self.context / stride).then_some(count)
     }
 
     /// Passes `x` through all layers and returns the rows whose logits are wanted. Within `layer`,
@@ -114,7 +144,7 @@ impl<'a> Net<'a> {
     /// A small tensor as a parameter.
     pub fn stored(&mut self, name: &str, shape: &[usize], transform: Transform) -> Result<ParamId> {
         let matrix = self.tensors.get(name, shape)?;
-        Ok(self.param(Param::Stored(matrix, transform))?)
+        Ok(self.builder.param(Param::Stored(matrix, self.tensors.pending(transform)))?)
     }
 
     /// A parameter of `len` equal values.

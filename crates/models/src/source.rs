@@ -19,13 +19,13 @@ pub fn open(checkpoint: &Checkpoint) -> Result<(&'static Architecture, Config, T
             let architecture = find(config, "model_type", known)?;
             let root = architecture.config_root;
             let config = Config::new(config.clone(), root, move |key| format!("{root}{key}"));
-            Ok((architecture, config, Tensors::safetensors(checkpoint, architecture.layer_prefix)))
+            let drafts = config.get("num_nextn_predict_layers").or(0).whole(0..=1 << 20)?;
+            Ok((architecture, config, Tensors::safetensors(checkpoint, architecture.layer_prefix, drafts)))
         }
         Metadata::Gguf(metadata) => {
             let known = gguf::LAYOUTS.iter().map(|layout| (layout.name, layout));
             let layout = find(metadata, "general.architecture", known)?;
-            let (config, tensors) = layout.translate(metadata, checkpoint)?;
-            Ok((layout.architecture, config, tensors))
+            layout.translate(metadata, checkpoint)
         }
     }
 }

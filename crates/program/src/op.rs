@@ -1,5 +1,7 @@
 //! The ops. The scalar reference in `forebay-device` fixes the order of every sum in them.
 
+use std::ops::Range;
+
 use crate::{BankId, CellId, LogId, ParamId, Value, WeightId, WindowId};
 
 /// A value, or a vector that is the same for every row.
@@ -75,6 +77,19 @@ pub struct Runs {
     pub count: usize,
 }
 
+impl Runs {
+    /// The entries of one run.
+    pub fn run(self, index: usize) -> Range<usize> {
+        let start = self.offset + index * self.stride;
+        start..start + self.len
+    }
+
+    /// Whether they follow each other from entry 0, without gaps.
+    pub fn is_dense(self) -> bool {
+        self.offset == 0 && (self.stride == self.len || self.count == 1)
+    }
+}
+
 /// What a matrix product may do to its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
@@ -91,6 +106,8 @@ pub enum NormKind {
     Rms,
     /// `sqrt(sum(x^2) + eps)`.
     L2,
+    /// As [`NormKind::Rms`], after the mean has been subtracted.
+    Layer,
 }
 
 /// Normalises each group of a row, then multiplies by a weight.
@@ -221,6 +238,15 @@ pub struct Select {
 /// Pads the result of an [`Op::Select`].
 pub const NO_ID: u32 = u32::MAX;
 
+/// Which key head a value head uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Head `h` uses `h / (heads / key_heads)`.
+    Neighbours,
+    /// Head `h` uses `h % key_heads`.
+    Cyclic,
+}
+
 /// Gated DeltaNet. For each value head, with `S` its `[key_width, value_width]` part of the cell:
 /// `S *= decay; S += k (v - S'k)' beta`, and the result is `S'q`.
 #[derive(Clone, Copy, Debug)]
@@ -235,8 +261,10 @@ pub struct DeltaRule {
     pub decay: Value,
     /// `[heads]`.
     pub beta: Value,
-    /// Value head `h` uses key head `h / (heads / key_heads)`.
+    /// A divisor of the number of heads.
     pub key_heads: usize,
+    /// How they are shared.
+    pub sharing: Sharing,
     /// The matrices.
     pub cell: CellId,
 }
@@ -248,6 +276,24 @@ pub enum Scoring {
     Softmax,
     /// `sqrt(softplus(x))`.
     SqrtSoftplus,
+    /// `sigmoid(x)`.
+    Sigmoid,
+}
+
+/// Equal groups of neighbouring scores, of which only the best take part in a choice.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    /// How many there are: at most [`Groups::MOST`].
+    pub count: usize,
+    /// How many are kept. Ties go to the lowest.
+    pub kept: usize,
+    /// A group is judged by the sum of this many of its largest scores: 1 or 2.
+    pub judged_by: usize,
+}
+
+impl Groups {
+    /// The most groups in a row.
+    pub const MOST: usize = 256;
 }
 
 /// One step of a program.
@@ -255,6 +301,8 @@ pub enum Scoring {
 pub enum Op {
     /// Runs of a row, side by side.
     Copy(Value, Runs),
+    /// Both rows are cut into this many parts. Each part of the first is followed by the second's.
+    Join(Value, Value, usize),
     /// The rows whose logits are wanted.
     Pick(Value),
     /// A function of each entry.
@@ -269,10 +317,20 @@ pub enum Op {
         x: Value,
         /// The matrix.
         weight: WeightId,
-        /// The matrix is block-diagonal: part `g` of its rows sees only part `g` of the input.
-        groups: usize,
+        /// Run `g` of the matrix's rows turns part `g` of the input into part `g` of the result.
+        /// Runs do not overlap. A plain product has one run of all rows.
+        rows: Runs,
         /// Whether the input may be rounded.
         rounding: Rounding,
+    },
+    /// `x * weight`, in f32: `out[c] = sum(x[r] * weight[r][c])` over the rows `r` of a run.
+    Transposed {
+        /// The input.
+        x: Value,
+        /// The matrix.
+        weight: WeightId,
+        /// As in [`Op::MatMul`].
+        rows: Runs,
     },
     /// See [`Norm`].
     Norm(Value, Norm),
@@ -329,6 +387,8 @@ pub enum Op {
     DeltaRule(DeltaRule),
     /// A router's scores.
     Score(Value, Scoring),
+    /// The scores, with minus infinity in all groups but the best.
+    BestGroups(Value, Groups),
     /// Ids: the indices of the largest entries, largest first. Ties go to the lowest index.
     TopK(Value, usize),
     /// The scores of the chosen experts.
@@ -378,10 +438,12 @@ impl Op {
             | Self::Pick(x)
             | Self::Map(x, _)
             | Self::MatMul { x, .. }
+            | Self::Transposed { x, .. }
             | Self::Norm(x, _)
             | Self::Sinkhorn { x, .. }
             | Self::Store(x, _)
             | Self::Score(x, _)
+            | Self::BestGroups(x, _)
             | Self::TopK(x, _)
             | Self::Request(x, _) => vec![x],
             Self::Keep(x) | Self::Conv { x, .. } | Self::Pool { x, pooling: Pooling::Mean, .. } => {
@@ -389,6 +451,7 @@ impl Op {
             }
             Self::Pool { x, pooling: Pooling::Gated { gates, .. }, .. } => vec![x.value, gates.value],
             Self::Dot(x, y, _)
+            | Self::Join(x, y, _)
             | Self::Rope(x, y, _)
             | Self::Weigh { scores: x, ids: y, .. }
             | Self::Experts { x, ids: y, .. } => vec![x, y],

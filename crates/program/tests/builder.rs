@@ -276,11 +276,35 @@ fn attention() {
 }
 
 #[test]
+fn products_by_runs_of_rows() {
+    let runs = |offset, len, stride| Runs { offset, len, stride, count: 3 };
+    makes(6, |b, x| b.matmul_rows(x, matrix("w", 15, 4), runs(3, 2, 5), Rounding::Allowed));
+    makes(21, |b, x| b.transposed(x, matrix("w", 15, 7), runs(0, 4, 5)));
+    refused("up to row 16 of `w`", |b, x| b.transposed(x, matrix("w", 15, 7), runs(2, 4, 5)));
+    refused("runs of 3 rows", |b, x| b.transposed(x, matrix("w", 15, 7), runs(0, 3, 5)));
+    refused("overlap", |b, x| b.matmul_rows(x, matrix("w", 15, 4), runs(0, 2, 1), Rounding::Allowed));
+    refused("0 values", |b, x| b.matmul_rows(x, matrix("w", 15, 4), runs(0, 0, 1), Rounding::Allowed));
+}
+
+#[test]
+fn joins_and_groups() {
+    makes(24, |b, x| b.join(x, x, 4));
+    refused("6 values, which do not split into 4", |b, x| b.slice(x, 0, 6).and_then(|y| b.join(x, y, 4)));
+    let groups = |count, kept, judged_by| Groups { count, kept, judged_by };
+    makes(12, |b, x| b.best_groups(x, groups(6, 3, 2)));
+    refused("split into 5", |b, x| b.best_groups(x, groups(5, 3, 2)));
+    refused("best 7 of 6", |b, x| b.best_groups(x, groups(6, 7, 2)));
+    refused("by its best 2", |b, x| b.best_groups(x, groups(12, 3, 2)));
+    refused("by its best 3", |b, x| b.best_groups(x, groups(2, 1, 3)));
+    refused("at most 256", |b, x| b.repeat(x, 25).and_then(|x| b.best_groups(x, groups(300, 3, 1))));
+}
+
+#[test]
 fn delta_rule() {
     let rule = |widths: [usize; 5], key_heads| {
         move |b: &mut Builder, _| {
             let [q, k, v, decay, beta] = widths.map(|width| value(b, width));
-            b.delta_rule([q, k, v], decay, beta, key_heads)
+            b.delta_rule([q, k, v], decay, beta, key_heads, Sharing::Neighbours)
         }
     };
     makes(18, rule([8, 8, 18, 6, 6], 2));

@@ -1,5 +1,7 @@
 //! Ops that combine a row with those just before it.
 
+use forebay_program::Sharing;
+
 use super::math::{exp, larger};
 use super::rows::accumulate;
 use super::state::History;
@@ -65,6 +67,15 @@ pub fn pool_gated(x: History, gates: History, bias: &[f32], position: usize, str
             }
         }
         out.iter_mut().zip(sum).for_each(|(out, sum)| *out /= *sum);
+    }
+}
+
+/// The key head that a value head of [`Op::DeltaRule`](forebay_program::Op::DeltaRule) uses.
+#[inline(always)]
+pub fn key_head(head: usize, heads: usize, key_heads: usize, sharing: Sharing) -> usize {
+    match sharing {
+        Sharing::Neighbours => head / (heads / key_heads),
+        Sharing::Cyclic => head % key_heads,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Ops whose result depends on one row alone.
 
+use forebay_format::View;
 use forebay_program::{Binary, Norm, NormKind, Pairing, Rope, Runs, Unary};
 
 use super::math::{dot, exp, larger, sigmoid, silu, softmax, softplus, sum, swiglu};
@@ -12,6 +13,17 @@ pub fn copy(x: &[f32], runs: Runs, out: &mut [f32]) {
     }
 }
 
+/// [`Op::Join`](forebay_program::Op::Join).
+#[inline(always)]
+pub fn join(a: &[f32], b: &[f32], parts: usize, out: &mut [f32]) {
+    let pairs = a.chunks_exact(a.len() / parts).zip(b.chunks_exact(b.len() / parts));
+    for ((a, b), out) in pairs.zip(out.chunks_exact_mut((a.len() + b.len()) / parts)) {
+        let (first, second) = out.split_at_mut(a.len());
+        first.copy_from_slice(a);
+        second.copy_from_slice(b);
+    }
+}
+
 #[inline(always)]
 pub(super) fn each(x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32) {
     for (out, &x) in out.iter_mut().zip(x) {
@@ -21,6 +33,7 @@ pub(super) fn each(x: &[f32], out: &mut [f32], function: impl Fn(f32) -> f32) {
 
 /// [`Op::Map`](forebay_program::Op::Map).
 #[inline(always)]
+#[expect(clippy::redundant_closure, reason = "only a closure can be marked as always inlined")]
 pub fn map(x: &[f32], function: Unary, out: &mut [f32]) {
     match function {
         Unary::Scale(factor) => each(x, out, |x| x * factor),
@@ -91,16 +104,22 @@ pub fn dots(a: &[f32], b: &[f32], group: usize, out: &mut [f32]) {
 #[inline(always)]
 pub fn norm(x: &[f32], norm: Norm, weight: Option<&[f32]>, out: &mut [f32]) {
     for (index, (x, out)) in x.chunks_exact(norm.group).zip(out.chunks_exact_mut(norm.group)).enumerate() {
+        // Subtracting zero changes no bit.
+        let mean = if norm.kind == NormKind::Layer { sum(x) / norm.group as f32 } else { 0.0 };
         let square = match norm.kind {
             NormKind::Rms => dot(x, x) / norm.group as f32,
             NormKind::L2 => dot(x, x),
+            NormKind::Layer => {
+                each(x, out, |x| x - mean);
+                dot(out, out) / norm.group as f32
+            }
         };
         let factor = 1.0 / (square + norm.eps).sqrt();
         match weight {
-            None => each(x, out, |x| x * factor),
-            Some(all) => {
-                pairs(x, &all[index * norm.group % all.len()..][..norm.group], out, |x, w| x * factor * w)
-            }
+            None => each(x, out, |x| (x - mean) * factor),
+            Some(all) => pairs(x, &all[index * norm.group % all.len()..][..norm.group], out, |x, w| {
+                (x - mean) * factor * w
+            }),
         }
     }
 }
@@ -136,6 +155,17 @@ pub fn rope(x: &[f32], angles: &[f32], rope: Rope, out: &mut [f32]) {
 pub(super) fn accumulate(x: &[f32], weight: f32, out: &mut [f32]) {
     for (out, &x) in out.iter_mut().zip(x) {
         *out = x.mul_add(weight, *out);
+    }
+}
+
+/// One run of [`Op::Transposed`](forebay_program::Op::Transposed), which starts at row `first`.
+/// The rows are added in order. `decoded` is scratch for one of them.
+#[inline(always)]
+pub fn transposed(x: &[f32], weight: &View, first: usize, decoded: &mut [f32], out: &mut [f32]) {
+    out.fill(0.0);
+    for (row, &x) in (first..).zip(x) {
+        weight.decode_row(row, decoded);
+        accumulate(decoded, x, out);
     }
 }
 

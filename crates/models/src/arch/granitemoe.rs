@@ -1,13 +1,12 @@
 //! IBM's Granite MoE: grouped-query attention and softmax routing, with four constant multipliers.
 
-use forebay_program::{Binary, Rope, Value};
+use forebay_program::{Binary, Value};
 
 use super::Architecture;
 use crate::Result;
-use crate::blocks::Heads;
+use crate::blocks::attention::Plain;
 use crate::blocks::bank::Storage;
 use crate::blocks::moe::Moe;
-use crate::blocks::rotary::{Rotary, Section};
 use crate::net::Net;
 use crate::source::Config;
 
@@ -24,7 +23,9 @@ const EXPERTS: &[Storage] = &[Storage::Fused {
 fn describe(net: &mut Net, config: &Config) -> Result<Value> {
     let multiplier = |key| config.get(key).or(1).positive();
     let residual = Binary::AddScaled(multiplier("residual_multiplier")?);
-    let attention = Attention::read(net, config)?;
+    let mut attention = Plain::read(net, config)?;
+    // It has no default, because transformers and llama.cpp disagree on one.
+    attention.scale = config.get("attention_multiplier").positive()?;
     let moe = Moe::read(config, ["num_local_experts", "intermediate_size"], ROUTER, EXPERTS)?;
 
     let x = net.embed(EMBEDDING)?;
@@ -41,40 +42,4 @@ fn describe(net: &mut Net, config: &Config) -> Result<Value> {
     // The head is linear, and its input is far narrower than the logits.
     let x = net.scale(x, multiplier("logits_scaling")?.recip())?;
     net.head(x, "lm_head.weight", EMBEDDING)
-}
-
-struct Attention {
-    heads: Heads,
-    scale: f32,
-    rotary: Rotary,
-}
-
-impl Attention {
-    fn read(net: &Net, config: &Config) -> Result<Self> {
-        let heads = Heads::read(config, net.hidden)?;
-        let section = Section::of(config);
-        let span = section.span(heads.width, Some(heads.width))?;
-        if span != heads.width {
-            let setting = section.inherited("partial_rotary_factor").or_key(config.get("qk_rope_head_dim"));
-            return Err(
-                setting.invalid(format!("such that all {} values of a head are rotated", heads.width))
-            );
-        }
-        let rotary = section.rotary(net, &section.theta(), span, None)?;
-        // It has no default, because transformers and llama.cpp disagree on one.
-        Ok(Self { heads, scale: config.get("attention_multiplier").positive()?, rotary })
-    }
-
-    fn apply(&self, net: &mut Net, x: Value) -> Result<Value> {
-        let Heads { queries, keys, width } = self.heads;
-        let rope = Rope { head: width, start: 0, pairing: net.tensors.halves(), inverse: false };
-        let angles = self.rotary.angles(net, 0)?;
-        let q = net.linear(x, "self_attn.q_proj.weight", queries * width)?;
-        let k = net.linear(x, "self_attn.k_proj.weight", keys * width)?;
-        let v = net.linear(x, "self_attn.v_proj.weight", keys * width)?;
-        let q = net.rope(q, angles, rope)?;
-        let k = net.rope(k, angles, rope)?;
-        let y = self.heads.attend(net, [q, k, v], self.scale, None)?;
-        net.linear(y, "self_attn.o_proj.weight", net.hidden)
-    }
 }

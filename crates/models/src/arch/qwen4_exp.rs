@@ -8,12 +8,12 @@ mod ngrams;
 use attention::Attention;
 use delta_net::DeltaNet;
 use forebay_format::Matrix;
-use forebay_program::{Param, Transform, Unary, Value};
+use forebay_program::{Param, Rounding, Transform, Unary, Value};
 use ngrams::Ngrams;
 
 use super::{Architecture, MAX_STREAMS};
 use crate::Result;
-use crate::blocks::bank::Storage;
+use crate::blocks::bank::MLP_EXPERTS;
 use crate::blocks::moe::Moe;
 use crate::blocks::swiglu;
 use crate::net::Net;
@@ -28,13 +28,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
 
 const EMBEDDING: &str = "model.language_model.embed_tokens.weight";
 const ROUTER: &str = "mlp.gate.weight";
-const EXPERTS: &[Storage] = &[
-    Storage::Fused { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
-    Storage::Separate {
-        prefix: "mlp.experts",
-        suffixes: ["gate_proj.weight", "up_proj.weight", "down_proj.weight"],
-    },
-];
+const DOWN: &str = "input_mix_weight_down.weight";
 const SHARED: [&str; 3] = [
     "mlp.shared_expert.gate_proj.weight",
     "mlp.shared_expert.up_proj.weight",
@@ -49,7 +43,7 @@ fn describe(net: &mut Net, config: &Config) -> Result<Value> {
     let ngrams = Ngrams::read(net, config)?;
     let moe = Moe {
         normalise: config.get("norm_topk_prob").or(true).flag()?,
-        ..Moe::read(config, ["num_experts", "moe_intermediate_size"], ROUTER, EXPERTS)?
+        ..Moe::read(config, ["num_experts", "moe_intermediate_size"], ROUTER, MLP_EXPERTS)?
     };
     let shared_inner = config.size("shared_expert_intermediate_size")?;
 
@@ -66,12 +60,13 @@ fn describe(net: &mut Net, config: &Config) -> Result<Value> {
     })?;
     let mixer = "model.language_model.hyper_connection_mixer";
     let x = stream_norm(net, x, &format!("{mixer}.hc_norm.weight"))?;
-    let x = streams.blend(net, x, mixer)?;
+    let down = net.tensors.get(&format!("{mixer}.{DOWN}"), &[streams.rank, net.width(x)])?;
+    let x = streams.blend(net, x, mixer, down)?;
     net.head(x, "lm_head.weight", EMBEDDING)
 }
 
 /// For each layer, whether it is DeltaNet.
-fn read_recurrent(config: &Config, layers: usize) -> Result<Vec<bool>> {
+pub fn read_recurrent(config: &Config, layers: usize) -> Result<Vec<bool>> {
     let kinds = config.get("layer_types");
     if kinds.is_set() {
         let names = [("linear_attention", true), ("full_attention", false), ("indexed_attention", false)];
@@ -104,17 +99,20 @@ impl Streams {
         block: impl FnOnce(&mut Net, Value) -> Result<Value>,
     ) -> Result<Value> {
         let normed = stream_norm(net, x, &format!("{name}.hc_norm.weight"))?;
-        let gains = net.precise(normed, &format!("{name}.block_inject_weight.weight"), self.count)?;
+        let (down, inject) = (format!("{name}.{DOWN}"), format!("{name}.block_inject_weight.weight"));
+        let [down, inject] =
+            net.tensors.together([(&down, self.rank), (&inject, self.count)], net.width(x))?;
+        let gains = net.matmul(normed, inject, 1, Rounding::Never)?;
         let gains = net.scale(gains, self.share())?;
         let gains = net.sigmoid(gains, 2.0)?;
-        let y = self.blend(net, normed, name)?;
+        let y = self.blend(net, normed, name, down)?;
         let y = block(net, y)?;
         Ok(net.mix(y, gains, 1, Some(x))?)
     }
 
     /// The mean of normalised streams, with a gate on each of their values.
-    fn blend(&self, net: &mut Net, normed: Value, name: &str) -> Result<Value> {
-        let low = net.precise(normed, &format!("{name}.input_mix_weight_down.weight"), self.rank)?;
+    fn blend(&self, net: &mut Net, normed: Value, name: &str, down: Matrix) -> Result<Value> {
+        let low = net.matmul(normed, down, 1, Rounding::Never)?;
         let low = net.scale(low, self.share())?;
         let low = net.map(low, Unary::Silu)?;
         let gates = net.precise(low, &format!("{name}.input_mix_weight_up.weight"), net.width(normed))?;

@@ -17,6 +17,15 @@ pub enum Storage {
     Fused { gate_up: &'static str, down: &'static str },
 }
 
+/// The two ways in which transformers saves experts.
+pub const MLP_EXPERTS: &[Storage] = &[
+    Storage::Separate {
+        prefix: "mlp.experts",
+        suffixes: ["gate_proj.weight", "up_proj.weight", "down_proj.weight"],
+    },
+    Storage::Fused { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
+];
+
 impl Storage {
     fn is_in(self, tensors: &Tensors) -> bool {
         match self {

@@ -1,6 +1,6 @@
 //! A router and its experts.
 
-use forebay_program::{Bank, Scoring, Transform, Value};
+use forebay_program::{Bank, Groups, Scoring, Transform, Value};
 
 use super::bank::{self, Storage};
 use crate::Result;
@@ -31,6 +31,8 @@ pub struct Moe {
     pub inner: usize,
     pub scoring: Scoring,
     pub choice: Choice,
+    /// Limits a choice by scores to the best groups of experts.
+    pub groups: Option<Groups>,
     /// Whether the chosen weights are made to sum to 1.
     pub normalise: bool,
     /// Multiplies the weights, and never the shared expert.
@@ -57,6 +59,7 @@ impl Moe {
             inner: config.size(inner)?,
             scoring: Scoring::Softmax,
             choice: Choice::Best,
+            groups: None,
             normalise: true,
             scale: 1.0,
             limit: f32::INFINITY,
@@ -76,11 +79,11 @@ impl Moe {
         let bank = net.bank(Bank { experts, used: self.used })?;
         let ids = match self.choice {
             // Scores rise with logits, which cannot underflow into false ties.
-            Choice::Best => net.top_k(logits, self.used)?,
+            Choice::Best => self.choose(net, logits)?,
             Choice::Biased(name) => {
                 let bias = net.stored(name, &[self.count], Transform::None)?;
                 let biased = net.add(scores, bias)?;
-                net.top_k(biased, self.used)?
+                self.choose(net, biased)?
             }
             Choice::Table(name) => {
                 let table = net.tensors.get(name, &[net.vocab, self.used])?;
@@ -92,5 +95,10 @@ impl Moe {
         let base = shared(net)?;
         let outputs = net.experts(x, self.limit)?;
         Ok(net.mix(outputs, weights, self.used, base)?)
+    }
+
+    fn choose(self, net: &mut Net, merits: Value) -> Result<Value> {
+        let merits = self.groups.map_or(Ok(merits), |groups| net.best_groups(merits, groups))?;
+        Ok(net.top_k(merits, self.used)?)
     }
 }

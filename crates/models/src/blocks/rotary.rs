@@ -25,7 +25,7 @@ pub struct Section<'a> {
     pub key: &'static str,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Scaling {
     None,
     Linear,
@@ -73,11 +73,7 @@ impl<'a> Section<'a> {
     /// The rotation of `span` values that it describes. YaRN's magnitude, unless the configuration
     /// states one, is `magnitude` or else that of the paper.
     pub fn rotary(self, net: &Net, theta: &Setting, span: usize, magnitude: Option<f64>) -> Result<Rotary> {
-        let kind = self.get("rope_type").or_key(self.get("type"));
-        // A factor without a type would be ignored.
-        let kind = if self.get("factor").is_set() { kind } else { kind.or("default") };
-        let kinds = [("default", Scaling::None), ("linear", Scaling::Linear), ("yarn", Scaling::Yarn)];
-        match kind.choice(&kinds)? {
+        match self.scaling()? {
             Scaling::None => Rotary::plain(theta, span),
             Scaling::Linear => {
                 let (mut rotary, factor) = (Rotary::plain(theta, span)?, self.factor()? as f32);
@@ -90,6 +86,14 @@ impl<'a> Section<'a> {
                 Ok(Rotary { frequencies, magnitude: self.get("attention_factor").or(magnitude).positive()? })
             }
         }
+    }
+
+    fn scaling(self) -> Result<Scaling> {
+        let kind = self.get("rope_type").or_key(self.get("type"));
+        // A factor without a type would be ignored.
+        let kind = if self.get("factor").is_set() { kind } else { kind.or("default") };
+        let kinds = [("default", Scaling::None), ("linear", Scaling::Linear), ("yarn", Scaling::Yarn)];
+        kind.choice(&kinds)
     }
 
     fn factor(self) -> Result<f64> {
@@ -119,11 +123,24 @@ impl<'a> Section<'a> {
     }
 
     fn yarn_magnitude(self) -> Result<f64> {
-        let log = self.factor()?.ln();
-        let gain = |weight: f64| 0.1 * weight * log + 1.0;
-        let weight = |key| self.get(key).or(0).number(0.0..=1e3);
-        let (rotated, all) = (weight("mscale")?, weight("mscale_all_dim")?);
-        Ok(if rotated > 0.0 && all > 0.0 { gain(rotated) / gain(all) } else { gain(1.0) })
+        let (rotated, all) = (self.weight("mscale")?, self.weight("mscale_all_dim")?);
+        if rotated > 0.0 && all > 0.0 { Ok(self.gain(rotated)? / self.gain(all)?) } else { self.gain(1.0) }
+    }
+
+    /// What MLA multiplies its scores by: scaling's gain on all of a query and all of a key.
+    pub fn score_gain(self) -> Result<f64> {
+        if self.scaling()? == Scaling::None {
+            return Ok(1.0);
+        }
+        Ok(self.gain(self.weight("mscale_all_dim")?)?.powi(2))
+    }
+
+    fn weight(self, key: &str) -> Result<f64> {
+        self.get(key).or(0).number(0.0..=1e3)
+    }
+
+    fn gain(self, weight: f64) -> Result<f64> {
+        Ok(0.1 * weight * self.factor()?.ln() + 1.0)
     }
 }
 

@@ -64,6 +64,22 @@ impl Config {
         setting
     }
 
+    /// Replaces a setting.
+    ///
+    /// # Panics
+    /// If the way to it leads through something that is no object.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        let steps = self.root.split_terminator('.').chain(key.split('.'));
+        *steps.fold(&mut self.values, |value, step| &mut value[step]) = value.into();
+    }
+
+    /// Gives a setting a default.
+    pub fn fill(&mut self, key: &str, value: impl Into<Value>) {
+        if !self.get(key).is_set() {
+            self.set(key, value);
+        }
+    }
+
     /// A width or a count of at least 1.
     pub fn size(&self, key: &str) -> Result<usize> {
         self.get(key).size()

@@ -1,12 +1,17 @@
 //! GGUF's keys, names and permutations, as llama.cpp's converter writes them.
 
+mod deepseek;
+mod deepseek4;
+mod granitemoe;
+mod qwen;
+
 use forebay_checkpoint::Checkpoint;
 use serde_json::{Map, Value};
 
 use super::{Config, Tensors};
-use crate::Result;
-use crate::arch::{Architecture, deepseek_v4, granitemoe};
+use crate::arch::Architecture;
 use crate::blocks::bank::Storage;
+use crate::{Error, Result};
 
 /// Pairs of a name in the safetensors release and the name in GGUF.
 type Names = &'static [(&'static str, &'static str)];
@@ -15,19 +20,32 @@ type Names = &'static [(&'static str, &'static str)];
 pub struct Layout {
     /// The value of `general.architecture`, and the prefix of the keys.
     pub name: &'static str,
-    pub architecture: &'static Architecture,
+    /// Derives what the file leaves out or words otherwise, and names the architecture.
+    complete: fn(&mut Config, &mut Tensors, &Checkpoint) -> Result<&'static Architecture>,
     /// The rows of the query and key matrices are permuted so that halves become neighbours.
     pub interleaved: bool,
     /// Whether a file without an output matrix uses its embedding as one.
     tied: bool,
     /// Those beyond [`KEYS`].
     keys: Names,
+    /// Those beyond [`TENSORS`].
     tensors: Names,
+    /// The first of several matrices, and the tensor in which newer files hold them all.
+    merged: Names,
+    /// A matrix, and the tensors that hold its first and its last rows.
+    split: &'static [(&'static str, [&'static str; 2])],
     /// Tensors of related models that share the GGUF architecture.
     unsupported: &'static [&'static str],
 }
 
-pub static LAYOUTS: [Layout; 2] = [GRANITEMOE, DEEPSEEK4];
+pub static LAYOUTS: [Layout; 6] = [
+    granitemoe::GRANITEMOE,
+    deepseek::DEEPSEEK2,
+    deepseek::DEEPSEEK32,
+    deepseek4::DEEPSEEK4,
+    qwen::QWEN3MOE,
+    qwen::QWEN4EXP,
+];
 
 pub const EXPERTS: &[Storage] = &[
     Storage::Stacked(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
@@ -45,6 +63,8 @@ const KEYS: Names = &[
     ("head_dim", "attention.key_length"),
     ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
     ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("intermediate_size", "feed_forward_length"),
     ("scoring_func", "expert_gating_func"),
     ("qk_rope_head_dim", "rope.dimension_count"),
     ("rope_theta", "rope.freq_base"),
@@ -57,106 +77,29 @@ const KEYS: Names = &[
     ("rope_scaling.truncate", "rope.scaling.yarn_truncate"),
 ];
 
-const GRANITEMOE: Layout = Layout {
-    name: "granitemoe",
-    architecture: &granitemoe::ARCHITECTURE,
-    interleaved: true,
-    tied: true,
-    keys: &[
-        ("intermediate_size", "feed_forward_length"),
-        ("num_local_experts", "expert_count"),
-        ("attention_multiplier", "attention.scale"),
-        ("embedding_multiplier", "embedding_scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
-    ],
-    tensors: &[
-        ("model.embed_tokens.weight", "token_embd.weight"),
-        ("model.norm.weight", "output_norm.weight"),
-        ("lm_head.weight", "output.weight"),
-        ("input_layernorm.weight", "attn_norm.weight"),
-        ("self_attn.q_proj.weight", "attn_q.weight"),
-        ("self_attn.k_proj.weight", "attn_k.weight"),
-        ("self_attn.v_proj.weight", "attn_v.weight"),
-        ("self_attn.o_proj.weight", "attn_output.weight"),
-        ("post_attention_layernorm.weight", "ffn_norm.weight"),
-        ("block_sparse_moe.router.layer.weight", "ffn_gate_inp.weight"),
-    ],
-    unsupported: &[
-        "rope_freqs.weight",
-        "blk.0.attn_q.bias",
-        "blk.0.attn_output.bias",
-        "blk.0.ffn_up_shexp.weight",
-    ],
-};
+const TENSORS: Names = &[
+    ("model.embed_tokens.weight", "token_embd.weight"),
+    ("model.norm.weight", "output_norm.weight"),
+    ("lm_head.weight", "output.weight"),
+    ("input_layernorm.weight", "attn_norm.weight"),
+    ("self_attn.q_proj.weight", "attn_q.weight"),
+    ("self_attn.k_proj.weight", "attn_k.weight"),
+    ("self_attn.v_proj.weight", "attn_v.weight"),
+    ("self_attn.o_proj.weight", "attn_output.weight"),
+    ("post_attention_layernorm.weight", "ffn_norm.weight"),
+    ("self_attn.q_norm.weight", "attn_q_norm.weight"),
+    ("self_attn.k_norm.weight", "attn_k_norm.weight"),
+    ("mlp.gate.weight", "ffn_gate_inp.weight"),
+    ("mlp.gate_proj.weight", "ffn_gate.weight"),
+    ("mlp.up_proj.weight", "ffn_up.weight"),
+    ("mlp.down_proj.weight", "ffn_down.weight"),
+];
 
-const DEEPSEEK4: Layout = Layout {
-    name: "deepseek4",
-    architecture: &deepseek_v4::ARCHITECTURE,
-    interleaved: false,
-    tied: false,
-    keys: &[
-        ("q_lora_rank", "attention.q_lora_rank"),
-        ("sliding_window", "attention.sliding_window"),
-        ("o_groups", "attention.output_group_count"),
-        ("o_lora_rank", "attention.output_lora_rank"),
-        ("compress_ratios", "attention.compress_ratios"),
-        ("compress_rope_theta", "attention.compress_rope_freq_base"),
-        ("index_n_heads", "attention.indexer.head_count"),
-        ("index_head_dim", "attention.indexer.key_length"),
-        ("index_topk", "attention.indexer.top_k"),
-        ("hc_mult", "hyper_connection.count"),
-        ("hc_sinkhorn_iters", "hyper_connection.sinkhorn_iterations"),
-        ("hc_eps", "hyper_connection.epsilon"),
-        ("num_hash_layers", "hash_layer_count"),
-        ("n_routed_experts", "expert_count"),
-        ("n_shared_experts", "expert_shared_count"),
-        ("moe_intermediate_size", "expert_feed_forward_length"),
-        ("routed_scaling_factor", "expert_weights_scale"),
-        ("norm_topk_prob", "expert_weights_norm"),
-        ("swiglu_limit", "swiglu_clamp_exp"),
-        ("shared_swiglu_limit", "swiglu_clamp_shexp"),
-    ],
-    tensors: &[
-        ("embed.weight", "token_embd.weight"),
-        ("norm.weight", "output_norm.weight"),
-        ("head.weight", "output.weight"),
-        ("hc_head_fn", "output_hc_fn.weight"),
-        ("hc_head_base", "output_hc_base.weight"),
-        ("hc_head_scale", "output_hc_scale.weight"),
-        ("hc_attn_fn", "hc_attn_fn.weight"),
-        ("hc_attn_base", "hc_attn_base.weight"),
-        ("hc_attn_scale", "hc_attn_scale.weight"),
-        ("hc_ffn_fn", "hc_ffn_fn.weight"),
-        ("hc_ffn_base", "hc_ffn_base.weight"),
-        ("hc_ffn_scale", "hc_ffn_scale.weight"),
-        ("attn.wq_a.weight", "attn_q_a.weight"),
-        ("attn.q_norm.weight", "attn_q_a_norm.weight"),
-        ("attn.wq_b.weight", "attn_q_b.weight"),
-        ("attn.wkv.weight", "attn_kv.weight"),
-        ("attn.kv_norm.weight", "attn_kv_a_norm.weight"),
-        ("attn.attn_sink", "attn_sinks.weight"),
-        ("attn.wo_a.weight", "attn_output_a.weight"),
-        ("attn.wo_b.weight", "attn_output_b.weight"),
-        ("attn.compressor.wkv.weight", "attn_compressor_kv.weight"),
-        ("attn.compressor.wgate.weight", "attn_compressor_gate.weight"),
-        ("attn.compressor.norm.weight", "attn_compressor_norm.weight"),
-        ("attn.compressor.ape", "attn_compressor_ape.weight"),
-        ("attn.indexer.compressor.wkv.weight", "indexer_compressor_kv.weight"),
-        ("attn.indexer.compressor.wgate.weight", "indexer_compressor_gate.weight"),
-        ("attn.indexer.compressor.norm.weight", "indexer_compressor_norm.weight"),
-        ("attn.indexer.compressor.ape", "indexer_compressor_ape.weight"),
-        ("attn.indexer.wq_b.weight", "indexer.attn_q_b.weight"),
-        ("attn.indexer.weights_proj.weight", "indexer.proj.weight"),
-        ("ffn.gate.weight", "ffn_gate_inp.weight"),
-        ("ffn.gate.bias", "exp_probs_b.bias"),
-        ("ffn.gate.tid2eid", "ffn_gate_tid2eid.weight"),
-        ("ffn.shared_experts.w1.weight", "ffn_gate_shexp.weight"),
-        ("ffn.shared_experts.w2.weight", "ffn_down_shexp.weight"),
-        ("ffn.shared_experts.w3.weight", "ffn_up_shexp.weight"),
-    ],
-    unsupported: &[],
-};
+/// Queries, keys and values as one tensor.
+const QKV: (&str, &str) = ("self_attn.q_proj.weight", "attn_qkv.weight");
+
+/// The ends of keys that change the arithmetic: rotated weights, and queries scaled by position.
+const VARIANTS: [&str; 2] = [".hadamard.version", ".attention.temperature_scale"];
 
 fn rename(mut names: impl Iterator<Item = &'static (&'static str, &'static str)>, name: &str) -> &str {
     names.find(|(released, _)| *released == name).map_or(name, |(_, stored)| stored)
@@ -165,7 +108,15 @@ fn rename(mut names: impl Iterator<Item = &'static (&'static str, &'static str)>
 impl Layout {
     /// A tensor's name in the file. Names that are not listed are the same in both.
     pub fn tensor<'a>(&self, name: &'a str) -> &'a str {
-        rename(self.tensors.iter(), name)
+        rename(self.tensors.iter().chain(TENSORS), name)
+    }
+
+    pub fn merged(&self, first: &str) -> Option<&'static str> {
+        self.merged.iter().find(|(name, _)| *name == first).map(|&(_, whole)| whole)
+    }
+
+    pub fn split(&self, whole: &str) -> Option<[&'static str; 2]> {
+        self.split.iter().find(|(name, _)| *name == whole).map(|&(_, parts)| parts)
     }
 
     /// Presents a file as its safetensors release would look.
@@ -173,12 +124,16 @@ impl Layout {
         &'static self,
         metadata: &Map<String, Value>,
         checkpoint: &'a Checkpoint,
-    ) -> Result<(Config, Tensors<'a>)> {
+    ) -> Result<(&'static Architecture, Config, Tensors<'a>)> {
+        if let Some(key) = metadata.keys().find(|key| VARIANTS.iter().any(|end| key.ends_with(end))) {
+            return Err(Error::Variant(key.clone()));
+        }
         let label = |key: &str| format!("{}.{}", self.name, rename(KEYS.iter().chain(self.keys), key));
         let (mut values, mut scaling) = (Map::new(), Map::new());
         for &(key, _) in KEYS.iter().chain(self.keys) {
             let Some(value) = metadata.get(&label(key)) else { continue };
             let value = match (key, value.as_u64()) {
+                ("scoring_func", Some(0)) => continue,
                 ("scoring_func", Some(1)) => "softmax".into(),
                 ("scoring_func", Some(2)) => "sigmoid".into(),
                 ("scoring_func", Some(4)) => "sqrtsoftplus".into(),
@@ -190,31 +145,34 @@ impl Layout {
                 None => values.insert(key.to_owned(), value),
             };
         }
-        if scaling.contains_key("factor") {
-            // llama.cpp reads a factor without a type as linear scaling.
-            scaling.entry("rope_type").or_insert("linear".into());
-        }
         values.insert("rope_scaling".to_owned(), scaling.into());
         values.insert("tie_word_embeddings".to_owned(), self.tied.into());
         if let Some(&[rows, _]) = checkpoint.shape("token_embd.weight") {
             values.entry("vocab_size").or_insert(rows.into());
         }
         let drafts = remove_drafts(&mut values, checkpoint);
-        let tensors = Tensors::gguf(checkpoint, self, drafts);
+        let mut tensors = Tensors::gguf(checkpoint, self, drafts);
         for name in self.unsupported {
             tensors.absent(name, format_args!("that variant of {} is not supported", self.name))?;
         }
-        Ok((Config::new(values, "", label), tensors))
+        let mut config = Config::new(values, "", label);
+        let architecture = (self.complete)(&mut config, &mut tensors, checkpoint)?;
+        if config.get("rope_scaling.factor").is_set() {
+            // llama.cpp reads a factor without a type as linear scaling.
+            config.fill("rope_scaling.rope_type", "linear");
+        }
+        Ok((architecture, config, tensors))
     }
 }
 
 /// Takes the layers that draft tokens out of the layer count, and returns their number. Some files
-/// announce them without holding or counting them.
+/// announce them without counting them, and some count them without holding them.
 fn remove_drafts(values: &mut Map<String, Value>, checkpoint: &Checkpoint) -> usize {
     let count = |key| u32::try_from(values.get(key)?.as_u64()?).ok();
+    let has = |layer, name| checkpoint.shape(&format!("blk.{layer}.{name}.weight")).is_some();
     if let (Some(blocks), Some(drafts)) = (count("num_hidden_layers"), count("num_nextn_predict_layers"))
         && let Some(layers) = blocks.checked_sub(drafts)
-        && checkpoint.shape(&format!("blk.{layers}.nextn.eh_proj.weight")).is_some()
+        && (has(layers, "nextn.eh_proj") || !(has(layers, "ffn_gate_inp") || has(layers, "ffn_down_exps")))
     {
         values.insert("num_hidden_layers".to_owned(), layers.into());
         return drafts as usize;

@@ -2,7 +2,7 @@
 
 use forebay_checkpoint::Checkpoint;
 use forebay_format::Matrix;
-use forebay_program::Pairing;
+use forebay_program::{Pairing, Sharing, Transform};
 
 use super::gguf::{self, Layout};
 use crate::blocks::bank::Storage;
@@ -17,15 +17,22 @@ pub struct Tensors<'a> {
     drafts: usize,
     /// What comes before a name: empty outside the layers.
     scope: String,
+    /// What GGUF keeps outside the layer that owns it, by its name within that layer.
+    outside: Vec<(&'static str, Matrix)>,
 }
 
 impl<'a> Tensors<'a> {
-    pub fn safetensors(checkpoint: &'a Checkpoint, layer_prefix: &'static str) -> Self {
-        Self { checkpoint, layer_prefix, layout: None, drafts: 0, scope: String::new() }
+    pub fn safetensors(checkpoint: &'a Checkpoint, layer_prefix: &'static str, drafts: usize) -> Self {
+        Self { checkpoint, layer_prefix, layout: None, drafts, scope: String::new(), outside: Vec::new() }
     }
 
     pub fn gguf(checkpoint: &'a Checkpoint, layout: &'static Layout, drafts: usize) -> Self {
-        Self { checkpoint, layer_prefix: "blk.", layout: Some(layout), drafts, scope: String::new() }
+        Self { layout: Some(layout), ..Self::safetensors(checkpoint, "blk.", drafts) }
+    }
+
+    /// Makes `name` stand for `matrix` in any layer.
+    pub fn provide(&mut self, name: &'static str, matrix: Matrix) {
+        self.outside.push((name, matrix));
     }
 
     /// From now on, names are those within `layer`.
@@ -36,7 +43,10 @@ impl<'a> Tensors<'a> {
     /// From now on, names are whole. `probe` is a tensor that every layer has, and that must be
     /// absent after the `layers` that `key` counts.
     pub fn leave(&mut self, layers: usize, key: &str, probe: &str) -> Result<()> {
-        self.enter(layers + self.drafts);
+        self.enter(layers);
+        // Copies of a release often keep its draft layer and no longer announce it.
+        let drafts = self.drafts.max(self.has("eh_proj.weight").into());
+        self.enter(layers + drafts);
         let result = self.absent(probe, format_args!("`{key}` gives only {layers} layers"));
         self.scope.clear();
         result
@@ -60,7 +70,10 @@ impl<'a> Tensors<'a> {
 
     /// A tensor of any shape.
     pub fn any(&self, name: &str) -> Result<Matrix> {
-        Ok(self.checkpoint.matrix(&self.stored(name))?)
+        match self.outside.iter().find(|(provided, _)| *provided == name) {
+            Some((_, matrix)) => Ok(matrix.clone()),
+            None => Ok(self.checkpoint.matrix(&self.stored(name))?),
+        }
     }
 
     /// A tensor of the given shape, outermost first. Only the innermost dimension and the product
@@ -72,12 +85,49 @@ impl<'a> Tensors<'a> {
         if (Some(matrix.rows), matrix.cols) == (rows, cols) {
             return Ok(matrix);
         }
-        let mut found = self.checkpoint.shape(&matrix.name).unwrap_or_default().to_vec();
+        let mut found = self.checkpoint.shape(&matrix.name).unwrap_or(&[0]).to_vec();
         if let Some(last) = found.last_mut() {
             // Some formats store two values in each element of the header's shape.
             *last = matrix.cols;
         }
         Err(Error::TensorShape { name: matrix.name.to_string(), found, expected: shape.to_vec() })
+    }
+
+    /// Matrices of the given rows that have the same input. GGUF may hold them as one tensor.
+    pub fn together<const N: usize>(&self, parts: [(&str, usize); N], cols: usize) -> Result<[Matrix; N]> {
+        match self.layout.and_then(|layout| layout.merged(parts[0].0)).filter(|whole| self.has(whole)) {
+            Some(whole) => self.cut(whole, parts.map(|(_, rows)| rows), cols),
+            None => all(parts.map(|(name, rows)| self.get(name, &[rows, cols]))),
+        }
+    }
+
+    /// The two runs of rows that make up a matrix. GGUF may hold them as two tensors.
+    pub fn apart(&self, whole: &str, rows: [usize; 2], cols: usize) -> Result<[Matrix; 2]> {
+        match self.layout.and_then(|layout| layout.split(whole)) {
+            Some(names) => all([0, 1].map(|part| self.get(names[part], &[rows[part], cols]))),
+            None => self.cut(whole, rows, cols),
+        }
+    }
+
+    fn cut<const N: usize>(&self, name: &str, rows: [usize; N], cols: usize) -> Result<[Matrix; N]> {
+        let (whole, mut end) = (self.get(name, &[rows.iter().sum(), cols])?, 0);
+        all(rows.map(|rows| {
+            end += rows;
+            Ok(whole.slice(end - rows..end)?)
+        }))
+    }
+
+    /// What is left to do of a transform: GGUF's converter has done the arithmetic.
+    pub fn pending(&self, transform: Transform) -> Transform {
+        match transform {
+            Transform::AddOne | Transform::NegExp if self.layout.is_some() => Transform::None,
+            _ => transform,
+        }
+    }
+
+    /// How DeltaNet's value heads are ordered.
+    pub fn sharing(&self) -> Sharing {
+        if self.layout.is_some() { Sharing::Cyclic } else { Sharing::Neighbours }
     }
 
     /// How to rotate the queries and keys of a model that pairs by halves.
@@ -89,4 +139,9 @@ impl<'a> Tensors<'a> {
     pub fn storages(&self, released: &'static [Storage]) -> &'static [Storage] {
         if self.layout.is_some() { gguf::EXPERTS } else { released }
     }
+}
+
+fn all<const N: usize>(results: [Result<Matrix>; N]) -> Result<[Matrix; N]> {
+    let matrices = results.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(matrices.try_into().expect("there is one for each result"))
 }

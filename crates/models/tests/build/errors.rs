@@ -6,11 +6,11 @@ use crate::hollow::{granite, granite_gguf, v4};
 
 #[test]
 fn an_unknown_architecture_is_named_with_the_known_ones() {
-    let known = "granitemoe, deepseek_v4, qwen4_exp";
+    let known = "granitemoe, deepseek_v2, deepseek_v3, deepseek_v32, deepseek_v4, qwen3_moe, qwen4_exp";
     granite().set("model_type", json!("deepseek_v41")).refused(&["\"deepseek_v41\"", "`model_type`", known]);
     granite_gguf()
         .set("general.architecture", json!("llama"))
-        .refused(&["\"llama\"", "granitemoe, deepseek4"]);
+        .refused(&["\"llama\"", "granitemoe, deepseek2, deepseek32, deepseek4, qwen3moe, qwen4exp"]);
     granite().set("model_type", json!("qwen4_exp")).refused(&["lacks `text_config.vocab_size`"]);
 }
 

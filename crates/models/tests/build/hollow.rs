@@ -1,9 +1,11 @@
 //! Tiny checkpoints of zeros, as safetensors and as GGUF.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use forebay_checkpoint::Checkpoint;
-use forebay_models::Error;
+use forebay_models::{Error, Overrides};
 use forebay_program::Program;
 use serde_json::{Map, Value, json};
 
@@ -15,12 +17,17 @@ pub struct Model {
 }
 
 impl Model {
-    fn add(&mut self, prefix: &str, tensors: &[(&str, &[usize])]) {
+    pub fn add(&mut self, prefix: &str, tensors: &[(&str, &[usize])]) {
         self.tensors.extend(tensors.iter().map(|(name, shape)| (format!("{prefix}{name}"), shape.to_vec())));
     }
 
     pub fn set(mut self, key: &str, value: Value) -> Self {
         self.config[key] = value;
+        self
+    }
+
+    pub fn unset(mut self, key: &str) -> Self {
+        self.config.as_object_mut().unwrap().remove(key);
         self
     }
 
@@ -36,13 +43,20 @@ impl Model {
     }
 
     pub fn build(&self) -> Result<Program, Error> {
+        self.build_with(Overrides::default())
+    }
+
+    pub fn build_with(&self, overrides: Overrides) -> Result<Program, Error> {
         let folder = tempfile::tempdir().unwrap();
         if self.config.get("general.architecture").is_some() {
             self.write_gguf(&folder.path().join("model.gguf"));
         } else {
-            self.write_safetensors(folder.path());
+            let typed = self.tensors.iter().map(|(name, shape)| {
+                (name.clone(), if name.contains("tid2eid") { "I32" } else { "F32" }, shape.clone())
+            });
+            write_safetensors(folder.path(), &self.config, typed);
         }
-        forebay_models::build(&Checkpoint::open(folder.path()).unwrap())
+        forebay_models::build_with(&Checkpoint::open(folder.path()).unwrap(), overrides)
     }
 
     #[track_caller]
@@ -51,21 +65,7 @@ impl Model {
         assert!(parts.iter().all(|part| error.contains(part)), "`{error}` lacks one of {parts:?}");
     }
 
-    fn write_safetensors(&self, folder: &Path) {
-        let (mut header, mut end) = (Map::new(), 0);
-        for (name, shape) in &self.tensors {
-            let start = end;
-            end += 4 * shape.iter().product::<usize>();
-            let dtype = if name.contains("tid2eid") { "I32" } else { "F32" };
-            header
-                .insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
-        }
-        let file = [counted(&Value::Object(header).to_string()), vec![0; end]].concat();
-        std::fs::write(folder.join("model.safetensors"), file).unwrap();
-        std::fs::write(folder.join("config.json"), self.config.to_string()).unwrap();
-    }
-
-    fn write_gguf(&self, path: &Path) {
+    pub fn write_gguf(&self, path: &Path) {
         let keys = self.config.as_object().unwrap();
         let architecture = keys["general.architecture"].as_str().unwrap();
         let mut file = [&b"GGUF\x03\0\0\0"[..], &long(self.tensors.len()), &long(keys.len())].concat();
@@ -88,6 +88,30 @@ impl Model {
     }
 }
 
+/// A tensor's name, type and shape.
+pub type Entry = (String, &'static str, Vec<usize>);
+
+/// The file is sparse, so it may be as large as a real model.
+pub fn write_safetensors(folder: &Path, config: &Value, tensors: impl Iterator<Item = Entry>) {
+    let (mut header, mut end) = (Map::new(), 0);
+    for (name, dtype, shape) in tensors {
+        let bytes = match dtype {
+            "I64" => 8,
+            "F32" | "I32" => 4,
+            "BF16" => 2,
+            _ => 1,
+        };
+        let start = end;
+        end += bytes * shape.iter().product::<usize>();
+        header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
+    }
+    let header = counted(&Value::Object(header).to_string());
+    let mut file = File::create(folder.join("model.safetensors")).unwrap();
+    file.write_all(&header).unwrap();
+    file.set_len((header.len() + end) as u64).unwrap();
+    std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
+}
+
 fn long(n: usize) -> [u8; 8] {
     (n as u64).to_le_bytes()
 }
@@ -103,8 +127,9 @@ fn gguf_value(value: &Value) -> (u32, Vec<u8>) {
             let head = [&gguf_value(&items[0]).0.to_le_bytes()[..], &long(items.len())].concat();
             (9, head.into_iter().chain(items.iter().flat_map(|item| gguf_value(item).1)).collect())
         }
+        Value::Bool(flag) => (7, vec![u8::from(*flag)]),
         _ if value.is_f64() => (6, (value.as_f64().unwrap() as f32).to_le_bytes().to_vec()),
-        _ => (4, (value.as_u64().unwrap() as u32).to_le_bytes().to_vec()),
+        _ => (10, value.as_u64().unwrap().to_le_bytes().to_vec()),
     }
 }
 

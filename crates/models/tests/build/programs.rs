@@ -1,12 +1,13 @@
 //! What programs hold.
 
+use forebay_models::Overrides;
 use forebay_program::{Input, Op, Program, Rounding, Unary};
 use serde_json::json;
 
-use crate::hollow::{granite, granite_gguf, v4};
+use crate::hollow::{Model, granite, granite_gguf, v4};
 
 /// All that decides the arithmetic, less the tensors.
-fn text(program: &Program) -> String {
+pub fn text(program: &Program) -> String {
     format!("{:?}", (&program.nodes, &program.values, &program.windows, &program.logs, angles(program)))
 }
 
@@ -40,7 +41,7 @@ fn fused_experts_have_their_gate_first() {
 
 #[test]
 fn a_stored_head_wins_over_a_tied_one() {
-    let head = |model: crate::hollow::Model| model.build().unwrap().weights.pop().unwrap().name;
+    let head = |model: Model| model.build().unwrap().weights.pop().unwrap().name;
     assert_eq!(&*head(granite()), "model.embed_tokens.weight");
     assert_eq!(&*head(granite().with("lm_head.weight", &[11, 16])), "lm_head.weight");
     granite().set("tie_word_embeddings", json!(false)).refused(&["`lm_head.weight`"]);
@@ -50,7 +51,40 @@ fn a_stored_head_wins_over_a_tied_one() {
 fn draft_layers_are_not_run() {
     let announced = granite_gguf().set("nextn_predict_layers", json!(1));
     assert_eq!(announced.build().unwrap().layers.len(), 2);
+    assert_eq!(announced.clone().set("block_count", json!(3)).build().unwrap().layers.len(), 2);
     assert_eq!(announced.with("blk.1.nextn.eh_proj.weight", &[1]).build().unwrap().layers.len(), 1);
+}
+
+/// How many entries each selection chooses.
+pub fn selections(model: &Model, index_topk: Option<usize>, context: Option<usize>) -> Vec<usize> {
+    let program = model.build_with(Overrides { index_topk, context }).unwrap();
+    assert_eq!(format!("{:?}", program.logs), format!("{:?}", model.build().unwrap().logs));
+    let counts = program.nodes.iter().filter_map(|node| match node.op {
+        Op::Select(select) => Some(select.count),
+        _ => None,
+    });
+    counts.collect()
+}
+
+#[test]
+fn a_selection_can_be_widened_until_it_is_needless() {
+    let model = v4([4; 3]);
+    assert_eq!(selections(&model, None, None), [9]);
+    assert_eq!(selections(&model, Some(24), Some(100)), [24]);
+    assert!(selections(&model, Some(25), Some(103)).is_empty());
+    assert!(selections(&model, Some(usize::MAX), None).is_empty());
+    let short = model.build_with(Overrides { index_topk: None, context: Some(100) });
+    assert_eq!(short.unwrap().max_context, 100);
+
+    let error = |model: Model, count| {
+        model
+            .build_with(Overrides { index_topk: Some(count), context: None })
+            .map(drop)
+            .unwrap_err()
+            .to_string()
+    };
+    assert!(error(model, 0).contains("at least 1"));
+    assert!(error(granite(), 64).contains("this granitemoe model has none"));
 }
 
 #[test]

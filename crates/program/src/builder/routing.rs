@@ -1,7 +1,7 @@
 //! Routers and experts.
 
 use super::{Builder, Kind, Result, ensure};
-use crate::{Bank, BankId, Op, Rows, Scoring, Value};
+use crate::{Bank, BankId, Groups, Op, Rows, Scoring, Value};
 
 impl Builder {
     /// Declares a layer's experts. Banks are used once each, in the order of their declaration.
@@ -26,6 +26,17 @@ impl Builder {
     /// See [`Op::Score`].
     pub fn score(&mut self, logits: Value, scoring: Scoring) -> Result<Value> {
         self.emit(Op::Score(logits, scoring), Rows::Tokens, self.tokens(logits)?)
+    }
+
+    /// See [`Op::BestGroups`].
+    pub fn best_groups(&mut self, scores: Value, groups: Groups) -> Result<Value> {
+        let (Groups { count, kept, judged_by }, width) = (groups, self.tokens(scores)?);
+        let (size, most) = (self.split("a router's row", width, count, "groups")?, Groups::MOST);
+        ensure!(self, count <= most, "a router has {count} groups, but may have at most {most}");
+        ensure!(self, (1..=count).contains(&kept), "cannot keep the best {kept} of {count} groups");
+        let fits = (1..=size.min(2)).contains(&judged_by);
+        ensure!(self, fits, "cannot judge a group of {size} scores by its best {judged_by}");
+        self.emit(Op::BestGroups(scores, groups), Rows::Tokens, width)
     }
 
     /// See [`Op::TopK`].

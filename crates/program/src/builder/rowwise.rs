@@ -5,12 +5,17 @@ use forebay_format::Matrix;
 use super::{Builder, Result, ensure};
 use crate::{Binary, Norm, Op, Operand, Rope, Rounding, Rows, Runs, Unary, Value, WeightId};
 
+/// Where the last run ends.
+fn end(runs: Runs) -> usize {
+    let last = runs.count.saturating_sub(1).saturating_mul(runs.stride);
+    last.saturating_add(runs.offset).saturating_add(runs.len)
+}
+
 impl Builder {
     /// See [`Op::Copy`].
     pub fn copy(&mut self, x: Value, runs: Runs) -> Result<Value> {
         let shape = self.shape(x)?;
-        let last = runs.count.saturating_sub(1).saturating_mul(runs.stride);
-        let (end, width) = (last.saturating_add(runs.offset).saturating_add(runs.len), shape.width);
+        let (end, width) = (end(runs), shape.width);
         ensure!(self, end <= width, "a copy reads up to entry {end} of a row of {width}");
         self.emit(Op::Copy(x, runs), shape.rows, runs.len.saturating_mul(runs.count))
     }
@@ -23,6 +28,16 @@ impl Builder {
     /// Each row `count` times, side by side.
     pub fn repeat(&mut self, x: Value, count: usize) -> Result<Value> {
         self.copy(x, Runs { offset: 0, len: self.width(x), stride: 0, count })
+    }
+
+    /// See [`Op::Join`].
+    pub fn join(&mut self, x: Value, y: Value, parts: usize) -> Result<Value> {
+        let shape = self.shape(x)?;
+        let other = self.operand(y.into(), shape.rows)?;
+        for width in [shape.width, other] {
+            self.split("a join's input", width, parts, "parts")?;
+        }
+        self.emit(Op::Join(x, y, parts), shape.rows, shape.width + other)
     }
 
     /// See [`Op::Pick`].
@@ -68,21 +83,49 @@ impl Builder {
         self.emit(Op::Dot(x, y, group), shape.rows, groups)
     }
 
-    /// See [`Op::MatMul`]. The same matrix asked for twice is one weight.
+    /// An [`Op::MatMul`] by all rows, in `groups` equal runs.
     pub fn matmul(&mut self, x: Value, matrix: Matrix, groups: usize, rounding: Rounding) -> Result<Value> {
-        let shape = self.shape(x)?;
         self.numbers(&matrix)?;
-        let (name, rows, cols) = (&matrix.name, matrix.rows, matrix.cols);
-        self.split(format_args!("the output of `{name}`"), rows, groups, "groups")?;
-        let width = self.split(format_args!("the input of `{name}`"), shape.width, groups, "groups")?;
+        let len =
+            self.split(format_args!("the output of `{}`", matrix.name), matrix.rows, groups, "groups")?;
+        self.matmul_rows(x, matrix, Runs { offset: 0, len, stride: len, count: groups }, rounding)
+    }
+
+    /// See [`Op::MatMul`].
+    pub fn matmul_rows(&mut self, x: Value, matrix: Matrix, rows: Runs, rounding: Rounding) -> Result<Value> {
+        let (shape, width) = (self.shape(x)?, self.group_input(x, &matrix, rows)?);
+        let (name, cols) = (&matrix.name, matrix.cols);
         ensure!(self, cols == width, "`{name}` has {cols} columns, but its input has {width} values");
+        let weight = self.weight(matrix);
+        self.emit(Op::MatMul { x, weight, rows, rounding }, shape.rows, rows.len * rows.count)
+    }
+
+    /// See [`Op::Transposed`].
+    pub fn transposed(&mut self, x: Value, matrix: Matrix, rows: Runs) -> Result<Value> {
+        let (shape, width) = (self.shape(x)?, self.group_input(x, &matrix, rows)?);
+        let (name, len, cols) = (&matrix.name, rows.len, matrix.cols);
+        ensure!(self, len == width, "`{name}` has runs of {len} rows, but its input has {width} values");
+        let weight = self.weight(matrix);
+        self.emit(Op::Transposed { x, weight, rows }, shape.rows, cols.saturating_mul(rows.count))
+    }
+
+    /// The width of the part of `x` that meets one run of the matrix's rows.
+    fn group_input(&self, x: Value, matrix: &Matrix, runs: Runs) -> Result<usize> {
+        self.numbers(matrix)?;
+        let (name, rows, end) = (&matrix.name, matrix.rows, end(runs));
+        ensure!(self, end <= rows, "a product reads up to row {end} of `{name}`, which has {rows}");
+        ensure!(self, runs.count <= 1 || runs.stride >= runs.len, "runs of the rows of `{name}` overlap");
+        self.split(format_args!("the input of `{name}`"), self.width(x), runs.count, "groups")
+    }
+
+    /// The same matrix asked for twice is one weight.
+    fn weight(&mut self, matrix: Matrix) -> WeightId {
         let weights = &mut self.program.weights;
-        let key = (matrix.data, matrix.scales, matrix.format, cols);
-        let weight = *self.weights.entry(key).or_insert_with(|| {
+        let key = (matrix.data, matrix.scales, matrix.format, matrix.cols);
+        *self.weights.entry(key).or_insert_with(|| {
             weights.push(matrix);
             WeightId(weights.len() - 1)
-        });
-        self.emit(Op::MatMul { x, weight, groups, rounding }, shape.rows, rows)
+        })
     }
 
     /// See [`Norm`].

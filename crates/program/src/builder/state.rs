@@ -3,7 +3,7 @@
 use super::{Builder, Kind, Result, ensure};
 use crate::{
     Attend, CellId, DeltaRule, Log, LogId, Op, PAGE, ParamId, Pooling, Recent, Rows, Select, Selection,
-    Source, Value, Window, WindowId,
+    Sharing, Source, Value, Window, WindowId,
 };
 
 /// The most f32 in one window or cell: 4 GiB.
@@ -113,6 +113,7 @@ impl Builder {
         decay: Value,
         beta: Value,
         key_heads: usize,
+        sharing: Sharing,
     ) -> Result<Value> {
         let (heads, width) = (self.tokens(decay)?, self.tokens(values)?);
         self.sized(beta, Rows::Tokens, heads, "DeltaNet's beta")?;
@@ -123,7 +124,7 @@ impl Builder {
         self.state_size(key_width * width)?;
         let cell = CellId(self.program.cells.len());
         self.program.cells.push(key_width * width);
-        let rule = DeltaRule { queries, keys, values, decay, beta, key_heads, cell };
+        let rule = DeltaRule { queries, keys, values, decay, beta, key_heads, sharing, cell };
         self.emit(Op::DeltaRule(rule), Rows::Tokens, width)
     }
 

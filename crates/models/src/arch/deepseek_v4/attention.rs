@@ -111,7 +111,7 @@ impl Attention {
             Reach::Dense(ratio) => (self.compress(net, x, "attn", self.head, ratio, false)?, None),
             Reach::Sparse(ratio) => {
                 let log = self.compress(net, x, "attn", self.head, ratio, true)?;
-                (log, Some(Selection { ids: self.index(net, x, latent, ratio)?, block: 1 }))
+                (log, self.index(net, x, latent, ratio)?)
             }
         };
         Ok(Some(Source::Log { keys: log, values: log, selection }))
@@ -142,14 +142,15 @@ impl Attention {
         Ok(net.store(entry, ratio)?)
     }
 
-    /// The ids of the best entries. The paper's positive factors on the scores change no choice.
-    fn index(&self, net: &mut Net, x: Value, latent: Value, ratio: usize) -> Result<Value> {
+    /// The best entries. The paper's positive factors on the scores change no choice.
+    fn index(&self, net: &mut Net, x: Value, latent: Value, ratio: usize) -> Result<Option<Selection>> {
         let keys = self.compress(net, x, "attn.indexer", self.index_head, ratio, true)?;
+        let Some(count) = net.index_count(self.index_count, 1, ratio) else { return Ok(None) };
         let weights = net.precise(x, "attn.indexer.weights_proj.weight", self.index_heads)?.into();
         let q = net.linear(latent, "attn.indexer.wq_b.weight", self.index_heads * self.index_head)?;
         let angles = self.far.angles(net, 0)?;
         let queries = net.rope(q, angles, tail(&self.far, self.index_head))?;
-        Ok(net.select(Select { queries, weights, keys, count: self.index_count })?)
+        Ok(Some(Selection { ids: net.select(Select { queries, weights, keys, count })?, block: 1 }))
     }
 }
 

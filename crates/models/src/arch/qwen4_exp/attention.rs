@@ -4,8 +4,9 @@ use forebay_program::{PAGE, Pooling, Rope, Rounding, Runs, Select, Selection, Va
 
 use super::head_norm;
 use crate::Result;
+use crate::blocks::attention::Heads;
+use crate::blocks::inverse_root;
 use crate::blocks::rotary::{Rotary, Section};
-use crate::blocks::{Heads, inverse_root};
 use crate::net::Net;
 use crate::source::Config;
 
@@ -16,8 +17,8 @@ pub struct Attention {
     index_head: usize,
     /// Positions in a block.
     block: usize,
-    /// Whole blocks that a query sees.
-    blocks: usize,
+    /// Positions that a query sees in whole blocks.
+    budget: usize,
 }
 
 impl Attention {
@@ -36,40 +37,40 @@ impl Attention {
             return Err(config.get("indexer_budget").invalid(format!("a multiple of the block of {block}")));
         }
         let (index_heads, index_head) = (config.size("indexer_n_heads")?, config.size("indexer_head_dim")?);
-        Ok(Self { heads, rotary, index_heads, index_head, block, blocks: budget / block })
+        Ok(Self { heads, rotary, index_heads, index_head, block, budget })
     }
 
     pub fn apply(&self, net: &mut Net, x: Value) -> Result<Value> {
-        let Heads { queries, keys, width } = self.heads;
-        let selection = Selection { ids: self.index(net, x)?, block: self.block };
-        let k = net.linear(x, "self_attn.k_proj.weight", keys * width)?;
-        let v = net.linear(x, "self_attn.v_proj.weight", keys * width)?;
+        let Heads { queries, width, .. } = self.heads;
+        let selection = self.index(net, x)?;
         // Each head's query is followed by its gate.
-        let both = net.linear(x, "self_attn.q_proj.weight", 2 * queries * width)?;
+        let [both, k, v] = self.heads.project(net, x, 2 * width)?;
         let half = |offset| Runs { offset, len: width, stride: 2 * width, count: queries };
         let (q, gate) = (net.copy(both, half(0))?, net.copy(both, half(width))?);
         let q = self.place(net, q, "self_attn.q_norm.weight", width, 0)?;
         let k = self.place(net, k, "self_attn.k_norm.weight", width, 0)?;
-        let y = self.heads.attend(net, [q, k, v], inverse_root(width), Some(selection))?;
+        let y = self.heads.attend(net, [q, k, v], inverse_root(width), selection)?;
         let gate = net.sigmoid(gate, 1.0)?;
         let y = net.mul(y, gate)?;
         net.linear(y, "self_attn.o_proj.weight", net.hidden)
     }
 
-    /// The ids of the best blocks. A block's key is the mean of its positions' raw keys.
-    fn index(&self, net: &mut Net, x: Value) -> Result<Value> {
-        let (head, split) = (self.index_head, self.index_heads * self.index_head);
-        let both = net.tensors.get("self_attn.indexer.index_qk_proj.weight", &[split + head, net.hidden])?;
-        let raw = net.matmul(x, both.slice(split..split + head)?, 1, Rounding::Never)?;
+    /// The best blocks. A block's key is the mean of its positions' raw keys.
+    fn index(&self, net: &mut Net, x: Value) -> Result<Option<Selection>> {
+        let (head, block) = (self.index_head, self.block);
+        let rows = [self.index_heads * head, head];
+        let [query, key] = net.tensors.apart("self_attn.indexer.index_qk_proj.weight", rows, net.hidden)?;
+        let raw = net.matmul(x, key, 1, Rounding::Never)?;
         let raw = net.window(raw, self.block)?;
         let k = net.pool(raw, self.block, Pooling::Mean)?;
         net.keep(raw)?;
         let k = self.place(net, k, "self_attn.indexer.k_layernorm.weight", head, self.block - 1)?;
         let keys = net.store(k, self.block)?;
-        let q = net.matmul(x, both.slice(0..split)?, 1, Rounding::Allowed)?;
+        let Some(count) = net.index_count(self.budget, block, block) else { return Ok(None) };
+        let q = net.matmul(x, query, 1, Rounding::Allowed)?;
         let queries = self.place(net, q, "self_attn.indexer.q_layernorm.weight", head, 0)?;
         let weights = net.filled(1.0, self.index_heads)?.into();
-        Ok(net.select(Select { queries, weights, keys, count: self.blocks })?)
+        Ok(Some(Selection { ids: net.select(Select { queries, weights, keys, count })?, block }))
     }
 
     /// Normalises each head and rotates its start for the position `lag` before the token's.

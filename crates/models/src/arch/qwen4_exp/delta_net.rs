@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use forebay_format::Matrix;
 use forebay_program::{Norm, NormKind, Rounding, Transform, Unary, Value};
 
 use super::convolve;
@@ -39,7 +40,10 @@ impl DeltaNet {
         let Self { key_heads, key_head, heads, head, .. } = *self;
         let (keys, values) = (key_heads * key_head, heads * head);
         let channels = 2 * keys + values;
-        let projection = net.tensors.get("linear_attn.in_proj_qkv.weight", &[channels, net.hidden])?;
+        let wide = [("linear_attn.in_proj_qkv.weight", channels), ("linear_attn.in_proj_z.weight", values)];
+        let narrow = [("linear_attn.in_proj_b.weight", heads), ("linear_attn.in_proj_a.weight", heads)];
+        let [projection, gate] = net.tensors.together(wide, net.hidden)?;
+        let [beta, step] = net.tensors.together(narrow, net.hidden)?;
         let kernel = net.tensors.get("linear_attn.conv1d.weight", &[channels, 1, self.taps])?;
         let part = |net: &mut Net, rows: Range<usize>| {
             let y = net.matmul(x, projection.slice(rows.clone())?, 1, Rounding::Allowed)?;
@@ -53,25 +57,26 @@ impl DeltaNet {
         let k = net.norm(k, unit(None))?;
         let v = part(net, 2 * keys..channels)?;
 
-        let decay = self.decay(net, x)?;
-        let beta = net.linear(x, "linear_attn.in_proj_b.weight", heads)?;
+        let decay = self.decay(net, x, step)?;
+        let beta = net.matmul(x, beta, 1, Rounding::Allowed)?;
         let beta = net.sigmoid(beta, 1.0)?;
-        let y = net.delta_rule([q, k, v], decay, beta, key_heads)?;
+        let sharing = net.tensors.sharing();
+        let y = net.delta_rule([q, k, v], decay, beta, key_heads, sharing)?;
 
         // The only norm of the model that stores its whole weight.
         let weight = net.stored("linear_attn.norm.weight", &[head], Transform::None)?;
         let y = net.rms(y, head, Some(weight))?;
-        let gate = net.linear(x, "linear_attn.in_proj_z.weight", values)?;
+        let gate = net.matmul(x, gate, 1, Rounding::Allowed)?;
         let gate = net.map(gate, self.gate)?;
         let y = net.mul(y, gate)?;
         net.linear(y, "linear_attn.out_proj.weight", net.hidden)
     }
 
     /// `exp(-exp(A_log) * softplus(a + dt_bias))`.
-    fn decay(&self, net: &mut Net, x: Value) -> Result<Value> {
+    fn decay(&self, net: &mut Net, x: Value, step: Matrix) -> Result<Value> {
         let bias = net.stored("linear_attn.dt_bias", &[self.heads], Transform::None)?;
         let rate = net.stored("linear_attn.A_log", &[self.heads], Transform::NegExp)?;
-        let step = net.linear(x, "linear_attn.in_proj_a.weight", self.heads)?;
+        let step = net.matmul(x, step, 1, Rounding::Allowed)?;
         let step = net.add(step, bias)?;
         let step = net.map(step, Unary::Softplus)?;
         let exponent = net.mul(step, rate)?;

@@ -31,7 +31,7 @@ impl<'a> Ngrams<'a> {
     pub fn apply(&self, net: &mut Net, layer: usize, x: Value) -> Result<Value> {
         if !self.present[layer] {
             let ids = self.config.get("ple_layer_ids");
-            let reason = format_args!("`{}`, which counts from 1, lacks {}", ids.label(), layer + 1);
+            let reason = format_args!("`{}` gives this layer no n-gram table", ids.label());
             return net.tensors.absent("ple.key_proj.weight", reason).map(|()| x);
         }
         let (hidden, width) = (net.hidden, net.width(x));
