@@ -89,8 +89,6 @@ pub struct Cpu {
     blocks: Pages,
     experts: experts::Experts,
     selector: select::Selector,
-    /// Results of a product by some of a matrix's rows, before their gaps are closed.
-    spread: Vec<f32>,
 }
 
 impl Cpu {
@@ -113,7 +111,6 @@ impl Cpu {
             blocks: Pages::new(loaded.state.blocks * layout.block_bytes())?,
             experts: experts::Experts::default(),
             selector: select::Selector::default(),
-            spread: Vec::new(),
             model: step::Model { scratch: Scratch::new(&program), program, layout, params: loaded.params },
         })
     }
@@ -125,7 +122,7 @@ impl Cpu {
         let inner = experts.clone().map(|expert| expert.gate.rows).max().unwrap_or(0);
         let matrices = program.weights.iter().chain(experts.flat_map(|expert| expert.matrices()));
         let cols = matrices.map(|matrix| matrix.cols).max().unwrap_or(0);
-        let (mut head, mut entries, mut staged, mut spread) = (0, 0, 0, 0);
+        let (mut head, mut entries, mut staged) = (0, 0, 0);
         for node in &program.nodes {
             match &node.op {
                 Op::Attend(op) => head = head.max(program.width(op.queries) / op.heads).max(op.value_width),
@@ -136,17 +133,13 @@ impl Cpu {
                 Op::Transposed { weight, rows, .. } => {
                     staged = staged.max(transposed::Scratch::bytes(rows.len, program.weights[weight.0].cols));
                 }
-                Op::MatMul { weight, rows, .. } if !rows.is_dense() => {
-                    spread =
-                        spread.max(ops::SPREAD_TOKENS * program.weights[weight.0].rows * size_of::<f32>());
-                }
                 _ => {}
             }
         }
         let local =
             matmul::Scratch::bytes(cols) + attend::Scratch::bytes(head) + select::Selector::bytes(entries);
         // A buffer that grows may leave its smaller self behind in the allocator.
-        2 * (experts::Experts::bytes(inner) + spread + threads * (local + staged)) + threads * STACK
+        2 * (experts::Experts::bytes(inner) + threads * (local + staged)) + threads * STACK
     }
 }
 

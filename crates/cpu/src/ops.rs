@@ -3,8 +3,7 @@
 use forebay_device::reference::recurrent::{self, Delta};
 use forebay_device::reference::{routing, rows, state};
 use forebay_device::{Assignment, Precision};
-use forebay_format::View;
-use forebay_program::{DeltaRule, Op, Pooling, Rounding, Runs};
+use forebay_program::{DeltaRule, Op, Pooling, Rounding};
 
 use crate::attend::attend;
 use crate::experts::Layer;
@@ -124,9 +123,21 @@ impl Cpu {
             Op::Select(select) => self.selector.run(isa, threads, step, select, out),
             Op::Attend(ref op) => attend(isa, threads, step, op, out),
             Op::MatMul { x, weight, rows, rounding } => {
-                let round = fast && rounding == Rounding::Allowed;
-                let product = Grouped { weight: self.weights.view(weight.0), rows, round };
-                product.run(isa, threads, step.value(x), &mut self.spread, out);
+                let (weight, round) = (self.weights.view(weight.0), fast && rounding == Rounding::Allowed);
+                let product = |group: usize| Product {
+                    weight,
+                    rows: rows.run(group),
+                    tokens: out.len() / width,
+                    inputs: Lines {
+                        start: group * weight.cols(),
+                        stride: rows.count * weight.cols(),
+                        lines: None,
+                    },
+                    outputs: Lines { start: group * rows.len, stride: width, lines: None },
+                };
+                let products: Vec<_> = (0..rows.count).map(product).collect();
+                // SAFETY: groups have different parts of a line, and tokens different lines.
+                unsafe { multiply(isa, threads, &products, round, step.value(x), out) };
             }
             Op::Transposed { x, weight, rows } => {
                 transposed(isa, threads, self.weights.view(weight.0), rows, step.value(x), out);
@@ -137,47 +148,6 @@ impl Cpu {
                 self.experts.run(isa, threads, &layer, wave, out);
             }
         }
-    }
-}
-
-/// An [`Op::MatMul`].
-struct Grouped<'a> {
-    weight: View<'a>,
-    rows: Runs,
-    round: bool,
-}
-
-/// Tokens whose results are spread over all rows of a matrix at once.
-pub const SPREAD_TOKENS: usize = 48;
-
-impl Grouped<'_> {
-    /// A product puts each result at its row's index, so runs with gaps go through `spread`.
-    fn run(&self, isa: Isa, threads: &mut Threads, x: &[f32], spread: &mut Vec<f32>, out: &mut [f32]) {
-        let (runs, all) = (self.rows, self.weight.rows());
-        let (inputs, width) = (runs.count * self.weight.cols(), runs.count * runs.len);
-        if runs.is_dense() {
-            return self.by_row_index(isa, threads, x, width, out);
-        }
-        for (x, out) in x.chunks(SPREAD_TOKENS * inputs).zip(out.chunks_mut(SPREAD_TOKENS * width)) {
-            let spread = &mut *float_room(spread, x.len() / inputs * all);
-            self.by_row_index(isa, threads, x, all, spread);
-            let spread = &*spread;
-            each_row!(isa, threads, out, width, |r, out| rows::copy(&spread[r * all..], runs, out));
-        }
-    }
-
-    fn by_row_index(&self, isa: Isa, threads: &mut Threads, x: &[f32], width: usize, out: &mut [f32]) {
-        let (groups, cols) = (self.rows.count, self.weight.cols());
-        let product = |group: usize| Product {
-            weight: self.weight,
-            rows: self.rows.run(group),
-            tokens: out.len() / width,
-            inputs: Lines { start: group * cols, stride: groups * cols, lines: None },
-            outputs: Lines { start: 0, stride: width, lines: None },
-        };
-        let products: Vec<_> = (0..groups).map(product).collect();
-        // SAFETY: the builder keeps runs from overlapping, and tokens have different lines.
-        unsafe { multiply(isa, threads, &products, self.round, x, out) };
     }
 }
 

@@ -17,7 +17,7 @@ pub trait Source: Send + Sync {
     /// Reads a short extent that lies anywhere, such as a row of a table.
     fn read_small(&self, extent: Extent) -> Result<Vec<u8>, ReadError>;
 
-    /// The bytes read so far.
+    /// The bytes of aligned reads so far. Small reads are few, and mostly meet the page cache.
     fn bytes_read(&self) -> u64;
 }
 
@@ -150,14 +150,13 @@ impl Files {
         result.map_err(|cause| match cached.metadata() {
             Ok(now) if now.len() < needed => ReadError::Short { path: path.clone(), size: now.len(), needed },
             _ => ReadError::Failed { path: path.clone(), cause },
-        })?;
-        self.bytes.fetch_add(extent.len as u64, Ordering::Relaxed);
-        Ok(())
+        })
     }
 }
 
 impl Source for Files {
     fn read_aligned(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError> {
+        self.bytes.fetch_add(extent.len as u64, Ordering::Relaxed);
         let handles = &self.files[extent.file];
         if let Some(direct) = &handles.direct
             && !handles.refuses_direct.load(Ordering::Relaxed)

@@ -83,11 +83,6 @@ impl Runs {
         let start = self.offset + index * self.stride;
         start..start + self.len
     }
-
-    /// Whether they follow each other from entry 0, without gaps.
-    pub fn is_dense(self) -> bool {
-        self.offset == 0 && (self.stride == self.len || self.count == 1)
-    }
 }
 
 /// What a matrix product may do to its input.

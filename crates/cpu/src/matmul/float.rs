@@ -30,7 +30,10 @@ trait Plain: Copy {
 }
 
 macro_rules! plain {
-    ($name:ident, $bytes:literal, $load:ident $(, $($more:tt)*)?) => {
+    ($name:ident, $bytes:literal, $load:ident) => {
+        #[derive(Clone, Copy)]
+        struct $name;
+
         impl Plain for $name {
             const BYTES: usize = $bytes;
 
@@ -39,34 +42,32 @@ macro_rules! plain {
                 // SAFETY: the caller vouches for the bytes.
                 unsafe { s.$load(at) }
             }
-
-            $($($more)*)?
         }
     };
 }
 
-#[derive(Clone, Copy)]
-struct F32;
-#[derive(Clone, Copy)]
-struct F16;
-#[derive(Clone, Copy)]
-struct Bf16;
-#[derive(Clone, Copy)]
-struct Fp8(Scale);
-
 plain!(F32, 4, load8_f32);
 plain!(F16, 2, load8_f16);
 plain!(Bf16, 2, load8_bf16);
-plain!(
-    Fp8,
-    1,
-    load8_e4m3,
-    const RUN: usize = 128;,
+
+#[derive(Clone, Copy)]
+struct Fp8(Scale);
+
+impl Plain for Fp8 {
+    const BYTES: usize = 1;
+    const RUN: usize = 128;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, at: *const u8) -> S::Eight {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { s.load8_e4m3(at) }
+    }
+
     #[inline(always)]
     fn factor(self, weight: &View, row: usize, run: usize) -> Option<f32> {
         Some(self.0.read(weight.row_scales(row), run) * 256.0)
     }
-);
+}
 
 /// The task's columns must be a multiple of [`LANES`].
 pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {

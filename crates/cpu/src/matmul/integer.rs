@@ -22,16 +22,18 @@ pub struct Prepared {
 }
 
 pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
-    match task.weight.format() {
-        Format::Fp4 => run::<S, decoders::Fp4>(s, task, scratch),
-        Format::Mxfp4 => run::<S, decoders::Mxfp4>(s, task, scratch),
-        Format::Q8_0 => run::<S, decoders::Q8_0>(s, task, scratch),
-        Format::Q5_0 => run::<S, decoders::Q5_0>(s, task, scratch),
-        Format::Q4K => run::<S, decoders::WithMinimum<false>>(s, task, scratch),
-        Format::Q5K => run::<S, decoders::WithMinimum<true>>(s, task, scratch),
-        Format::Q6K => run::<S, decoders::Q6K>(s, task, scratch),
-        _ => super::scalar_integer(task, scratch),
+    macro_rules! decoders {
+        ($($format:ident)*) => {
+            match task.weight.format() {
+                $(Format::$format => run::<S, decoders::$format>(s, task, scratch),)*
+                other => unreachable!("{other} has no vector decoder"),
+            }
+        };
     }
+    decoders!(
+        Fp4 Nvfp4 Mxfp4 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K
+        Iq1S Iq1M Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S Iq4Nl Iq4Xs
+    )
 }
 
 fn run<S: Simd, D: Decoder>(s: S, task: &Task, scratch: &mut Scratch) {
@@ -119,14 +121,18 @@ fn tiles<S: Simd, D: Decoder, const ROOM: usize>(s: S, task: &Task, x: &[Prepare
     let (sums, totals) = (&mut [s.splat(0.0); ROOM][..tokens], &mut [s.splat(0.0); ROOM][..tokens]);
     for first in task.rows.clone().step_by(S::LANES) {
         let rows = S::LANES.min(task.rows.end - first);
-        let mut tile = Tile { data: [std::ptr::null(); MOST_LANES], scales: [std::ptr::null(); MOST_LANES] };
+        let nowhere = [std::ptr::null(); MOST_LANES];
+        let mut tile = Tile { data: nowhere, scales: nowhere, factor: weight.factor() };
         for lane in 0..S::LANES {
             // Spare lanes repeat the last row.
             let row = first + lane.min(rows - 1);
             tile.data[lane] = weight.data()[row * D::FORMAT.row_bytes(weight.cols())..].as_ptr();
             if const { D::FORMAT.scale_plane().is_some() } {
                 tile.scales[lane] = weight.row_scales(row).as_ptr();
-                s.prefetch(tile.scales[lane].wrapping_add(S::LANES * blocks));
+                let len = weight.row_scales(row).len();
+                (0..len)
+                    .step_by(64)
+                    .for_each(|at| s.prefetch(tile.scales[lane].wrapping_add(S::LANES * len + at)));
             }
         }
         let ahead = tile.data[0].wrapping_add(S::LANES * D::FORMAT.row_bytes(weight.cols()));

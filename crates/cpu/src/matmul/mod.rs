@@ -49,7 +49,7 @@ pub struct Product<'a> {
     pub tokens: usize,
     /// Each is as long as the matrix is wide.
     pub inputs: Lines<'a>,
-    /// Row `r` of the matrix goes to entry `r` of the line.
+    /// Each gets one entry for each of `rows`.
     pub outputs: Lines<'a>,
 }
 
@@ -84,7 +84,7 @@ impl<'a> Task<'a> {
         debug_assert!(
             token < self.tokens.len() && self.rows.start <= row && row + values.len() <= self.rows.end
         );
-        let start = self.product.outputs.offset(self.tokens.start + token) + row;
+        let start = self.product.outputs.offset(self.tokens.start + token) + row - self.product.rows.start;
         // SAFETY: tasks of a product differ in rows or tokens, and `multiply`'s caller keeps
         // products and tokens apart.
         unsafe { self.out.part(start..start + values.len()) }.copy_from_slice(values);

@@ -1,23 +1,6 @@
-use forebay_format::Scale;
-use forebay_testbed::random_matrix;
+use forebay_testbed::{random_factor, random_matrix};
 
 use super::*;
-
-const FORMATS: [Format; 13] = [
-    Format::F32,
-    Format::F16,
-    Format::Bf16,
-    Format::Fp8(Scale::F32),
-    Format::Fp8(Scale::Bf16),
-    Format::Fp8(Scale::E8m0),
-    Format::Fp4,
-    Format::Mxfp4,
-    Format::Q8_0,
-    Format::Q5_0,
-    Format::Q4K,
-    Format::Q5K,
-    Format::Q6K,
-];
 
 fn run(isa: Isa, threads: &mut Threads, weight: View, round: bool, x: &[f32]) -> Vec<f32> {
     let tokens = x.len() / weight.cols();
@@ -32,7 +15,8 @@ fn run(isa: Isa, threads: &mut Threads, weight: View, round: bool, x: &[f32]) ->
 
 fn assert_same_bits(weight: View, x: &[f32]) {
     let threads = &mut Threads::new(3).unwrap();
-    let bits = |values: Vec<f32>| values.into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    let bits =
+        |values: Vec<f32>| values.into_iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>();
     for round in [false, true] {
         let alone = x.chunks(weight.cols()).flat_map(|x| run(Isa::Scalar, threads, weight, round, x));
         let want = bits(alone.collect());
@@ -58,34 +42,28 @@ fn activations(len: usize) -> Vec<f32> {
 
 #[test]
 fn every_kernel_gives_the_bits_of_the_reference() {
-    for format in FORMATS {
+    for format in Format::ALL.iter().copied() {
         for (rows, cols) in [(1, 20), (13, 32), (131, 352), (37, 1408), (20, 4096)] {
             let cols = usize::next_multiple_of(cols, format.unit().0);
             let (data, scales) = random_matrix(format, rows, cols, 1);
             assert_same_bits(
-                View::new(format, rows, cols, &data, &scales),
+                View::new(format, rows, cols, &data, &scales).with_factor(&random_factor(format, cols, 1)),
                 &activations((MOST_TOKENS + 2) * cols),
             );
         }
     }
 }
 
+/// A row of one repeated byte has extreme codes among others, and every scale that a byte can spell.
 #[test]
-fn extreme_codes_do_not_overflow() {
-    for format in FORMATS.into_iter().filter(|format| format.grouping().is_some()) {
-        for byte in [0x00, 0x77, 0x80, 0xbb, 0xff] {
-            let (mut data, scales) = random_matrix(format, 8, 256, 2);
-            let (_, unit) = format.unit();
-            let codes = match format {
-                Format::Fp4 => 0..unit,
-                Format::Mxfp4 => 1..unit,
-                Format::Q4K | Format::Q5K => 4..unit,
-                Format::Q6K => 0..unit - 2,
-                _ => 2..unit,
-            };
-            data.chunks_mut(unit).for_each(|unit| unit[codes.clone()].fill(byte));
-            let x: Vec<_> = (0..6 * 256).map(|i| if i / 256 % 2 == 0 { 1.0 } else { -1.0 }).collect();
-            assert_same_bits(View::new(format, 8, 256, &data, &scales), &x);
+fn extreme_codes_do_not_overflow_and_invalid_scales_stay_invalid() {
+    for &format in Format::ALL {
+        let (data, scales) = random_matrix(format, 256, 256, 2);
+        let by_row = |len: usize| (0..len).map(|at| (at * 256 / len) as u8).collect::<Vec<_>>();
+        let x: Vec<_> = (0..6 * 256).map(|i| if i / 256 % 2 == 0 { 1.0 } else { -1.0 }).collect();
+        assert_same_bits(View::new(format, 256, 256, &by_row(data.len()), &scales), &x);
+        if format.scale_plane().is_some_and(|plane| plane.tile_rows == 1) {
+            assert_same_bits(View::new(format, 256, 256, &data, &by_row(scales.len())), &x);
         }
     }
 }
@@ -93,8 +71,10 @@ fn extreme_codes_do_not_overflow() {
 #[test]
 fn rounding_stays_close_and_keeps_faults_visible() {
     let threads = &mut Threads::new(1).unwrap();
-    for (format, isa) in
-        FORMATS.into_iter().flat_map(|format| Isa::supported().into_iter().map(move |isa| (format, isa)))
+    for (format, isa) in Format::ALL
+        .iter()
+        .copied()
+        .flat_map(|format| Isa::supported().into_iter().map(move |isa| (format, isa)))
     {
         let (data, scales) = random_matrix(format, 16, 512, 3);
         let (weight, mut x) = (View::new(format, 16, 512, &data, &scales), activations(512));

@@ -84,6 +84,8 @@ impl Simd for Avx2 {
         fn splat_bits(x: u32) -> __m256i = _mm256_set1_epi32(x as i32);
         fn and(a: __m256i, mask: u32) -> __m256i = _mm256_and_si256(a, _mm256_set1_epi32(mask as i32));
         fn or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn add_bits(a: __m256i, b: u32) -> __m256i = _mm256_add_epi32(a, _mm256_set1_epi32(b as i32));
         fn max(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
         fn shl(a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32));
         fn shr(a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32));
@@ -114,6 +116,27 @@ impl Simd for Avx2 {
     fn spread(self, a: __m256i, index: usize) -> __m256i {
         let firsts = self.twice([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
         unsafe { _mm256_shuffle_epi8(a, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8))) }
+    }
+
+    #[inline(always)]
+    fn where_set(self, a: __m256i, bits: u32, value: u8) -> __m256i {
+        self.and(
+            unsafe { _mm256_cmpeq_epi8(self.and(a, bits), self.splat_bits(bits)) },
+            u32::from(value) * 0x0101_0101,
+        )
+    }
+
+    /// Through memory, which is quicker than extracting lanes, and than AMD's gather instruction.
+    #[inline(always)]
+    fn entries<const N: usize>(self, table: &[u32; N], indices: __m256i) -> __m256i {
+        const { assert!(N.is_power_of_two()) };
+        let indices: [u32; 8] = bytemuck::cast(self.and(indices, N as u32 - 1));
+        let entry = |lane: usize| unsafe {
+            *table.get_unchecked(std::ptr::read_volatile(&indices[lane]) as usize) as i32
+        };
+        unsafe {
+            _mm256_setr_epi32(entry(0), entry(1), entry(2), entry(3), entry(4), entry(5), entry(6), entry(7))
+        }
     }
 
     #[inline(always)]
@@ -172,7 +195,7 @@ impl Simd for Avx2 {
             let mut codes = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
             if evens_first {
                 let sorted = self.twice([0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15]);
-                codes = _mm256_permute4x64_epi64::<0xd8>(_mm256_shuffle_epi8(codes, sorted));
+                codes = _mm256_shuffle_epi8(codes, sorted);
             }
 
             let sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), codes);
@@ -186,7 +209,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn correction(self, coding: Coding, sums: [i16; 2]) -> u32 {
         match coding {
-            Coding::Signed => 0,
+            Coding::Signed { .. } => 0,
             Coding::Unsigned { offset, .. } => {
                 bytemuck::cast(sums.map(|sum| sum.wrapping_mul(-i16::from(offset))))
             }
@@ -200,19 +223,22 @@ impl Simd for Avx2 {
         unsafe {
             let mut total = _mm256_setzero_si256();
             let ones = _mm256_set1_epi16(1);
-            let Coding::Unsigned { offset, largest } = coding else {
-                for (index, &codes) in codes.iter().enumerate() {
-                    let signed = _mm256_sign_epi8(self.quad(x, index), codes);
-                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), signed);
-                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
-                }
-                return total;
+            let (signed, offset, largest) = match coding {
+                Coding::Signed { largest } => (true, 0, largest),
+                Coding::Unsigned { offset, largest } => (false, offset, largest),
             };
             let fitting = i16::MAX as usize / (2 * 127 * usize::from(largest));
             assert!(offset == 0 || fitting >= codes.len());
             let mut pairs = self.splat_bits(if offset == 0 { 0 } else { correction });
             for (index, &codes_here) in codes.iter().enumerate() {
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes_here, self.quad(x, index)));
+                let x = self.quad(x, index);
+                let products = match signed {
+                    true => {
+                        _mm256_maddubs_epi16(_mm256_abs_epi8(codes_here), _mm256_sign_epi8(x, codes_here))
+                    }
+                    false => _mm256_maddubs_epi16(codes_here, x),
+                };
+                pairs = _mm256_add_epi16(pairs, products);
                 if (index + 1) % fitting == 0 || index + 1 == codes.len() {
                     total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
                     pairs = _mm256_setzero_si256();
@@ -242,12 +268,14 @@ impl Simd for Avx2 {
         }
     }
 
-    /// E4M3's exponent and mantissa fit an f16, whose bias is larger by 8.
+    /// E4M3's exponent and mantissa fit an f16, whose bias is larger by 8. The shift leaves the sign in
+    /// the f16's highest exponent bit too, which must be set only if NaN's seven ones carry into it.
     #[inline(always)]
     unsafe fn load8_e4m3(self, at: *const u8) -> __m256 {
         unsafe {
             let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(at.cast())));
-            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(!0x4000)))
+            let wrong = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+            _mm256_cvtph_ps(_mm_xor_si128(shifted, wrong))
         }
     }
 }

@@ -75,8 +75,8 @@ pub type Lanes = [*const u8; MOST_LANES];
 /// How the bytes that a decoder hands to [`Simd::dot`] stand for a format's codes.
 #[derive(Clone, Copy)]
 pub enum Coding {
-    /// Two's complement.
-    Signed,
+    /// Two's complement, and no code's magnitude is over `largest`.
+    Signed { largest: u8 },
     /// A byte is the code plus `offset`, and no code's magnitude is over `largest`.
     Unsigned { offset: u8, largest: u8 },
 }
@@ -120,6 +120,9 @@ pub trait Simd: Copy + Sync {
     fn splat_bits(self, x: u32) -> Self::I;
     fn and(self, a: Self::I, mask: u32) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    /// A wrapping sum.
+    fn add_bits(self, a: Self::I, b: u32) -> Self::I;
     fn max(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, a: Self::I, bits: usize) -> Self::I;
     fn shr(self, a: Self::I, bits: usize) -> Self::I;
@@ -129,6 +132,10 @@ pub trait Simd: Copy + Sync {
     fn lookup(self, table: [u8; 16], a: Self::I) -> Self::I;
     /// Spreads byte `index` of each lane to all four of its bytes.
     fn spread(self, a: Self::I, index: usize) -> Self::I;
+    /// Makes each byte `value` if it has the one bit that is set in that byte of `bits`, or else 0.
+    fn where_set(self, a: Self::I, bits: u32, value: u8) -> Self::I;
+    /// Each lane's entry of a table, with its index taken modulo `N`, a power of two.
+    fn entries<const N: usize>(self, table: &[u32; N], indices: Self::I) -> Self::I;
     /// The value of each signed lane.
     fn convert(self, a: Self::I) -> Self::F;
     /// The same bits.
@@ -143,7 +150,7 @@ pub trait Simd: Copy + Sync {
     /// One byte of each lane's row.
     unsafe fn gather1(self, rows: &Lanes, at: usize) -> Self::I;
 
-    /// Rounds activations as the reference does. `evens_first` puts codes 0, 2, .. before 1, 3, ..
+    /// Rounds activations as the reference does. `evens_first` puts each half's even codes first.
     fn round(self, x: &[f32; BLOCK], evens_first: bool) -> Summed;
     /// What [`Simd::dot`] needs to undo a coding, from a group's two [`Summed::sums`].
     fn correction(self, coding: Coding, sums: [i16; 2]) -> u32;
@@ -160,6 +167,6 @@ pub trait Simd: Copy + Sync {
     unsafe fn load8_f32(self, at: *const u8) -> Self::Eight;
     unsafe fn load8_f16(self, at: *const u8) -> Self::Eight;
     unsafe fn load8_bf16(self, at: *const u8) -> Self::Eight;
-    /// Eight finite E4M3 values, divided by 256.
+    /// Eight E4M3 values, divided by 256.
     unsafe fn load8_e4m3(self, at: *const u8) -> Self::Eight;
 }

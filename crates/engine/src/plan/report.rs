@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use forebay_device::{Precision, StateLayout};
-use forebay_program::{Input, PAGE, Program};
+use forebay_program::{Input, Op, PAGE, Program, Rows};
 use serde::Serialize;
 
 use super::refusal::kinds;
@@ -30,6 +30,8 @@ pub struct Report {
     disk_bytes: Disk,
     experts: Experts,
     bytes_per_token: PerToken,
+    /// In the matrices of a prompt token that yields no logits.
+    multiply_adds_per_token: usize,
     tensors: Vec<Item>,
     reasons: Vec<String>,
 }
@@ -116,10 +118,21 @@ impl Report {
                 experts: used,
                 state: StateLayout::new(program, plan.settings.precision).page_bytes() / PAGE,
             },
+            multiply_adds_per_token: multiply_adds(program),
             tensors: kinds(&program.weights),
             reasons: reasons(program, plan, borrowed),
         }
     }
+}
+
+fn multiply_adds(program: &Program) -> usize {
+    let nodes = program.nodes.iter().filter(|node| program.values[node.out.0].rows == Rows::Tokens);
+    let counts = nodes.map(|node| match node.op {
+        Op::MatMul { weight, .. } => program.width(node.out) * program.weights[weight.0].cols,
+        Op::Experts { bank, .. } => 3 * program.width(node.out) * program.banks[bank.0].experts[0].gate.rows,
+        _ => 0,
+    });
+    counts.sum()
 }
 
 fn reasons(program: &Program, plan: &Plan, borrowed: usize) -> Vec<String> {

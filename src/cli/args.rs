@@ -1,0 +1,179 @@
+//! Commands and flags.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::{Options, Precision};
+
+/// Runs Mixture-of-Experts language models that do not fit in memory.
+#[derive(Parser)]
+#[command(name = "forebay", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer a prompt, or with none on a terminal, chat
+    Run(Run),
+    /// Show what would go where in memory, and why
+    Plan {
+        #[command(flatten)]
+        common: Common,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write the logits after each of some token ids
+    Logits(Logits),
+    /// Time prefill and decode on seeded random tokens
+    Bench(Bench),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PrecisionName {
+    /// Round the inputs of quantised weights to 8 bits, and keys and values to 16
+    Fast,
+    /// Keep activations and state in f32
+    Exact,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceName {
+    Auto,
+    Cpu,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// A folder, a GGUF file, or a Hugging Face name: owner/name, or owner/name:QUANT for GGUF
+    pub model: PathBuf,
+    /// Memory for the whole process, such as 5GiB [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Engine")]
+    ram: Option<u64>,
+    /// Cache at most N experts
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
+    ram_slots: Option<NonZeroUsize>,
+    /// Threads that compute [default: one for each core that may be used]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
+    threads: Option<NonZeroUsize>,
+    /// Positions in a sequence [default: 32768, or what the model and memory allow]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
+    context: Option<NonZeroUsize>,
+    /// Rows in a step of prefill [default: from the plan]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
+    chunk: Option<NonZeroUsize>,
+    /// How much rounding the arithmetic allows
+    #[arg(long, default_value = "fast", help_heading = "Engine")]
+    precision: PrecisionName,
+    /// Let sparse attention see N positions or entries, in place of the model's own number
+    #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
+    index_topk: Option<NonZeroUsize>,
+    /// Where to compute
+    #[arg(long, default_value = "auto", help_heading = "Engine")]
+    device: DeviceName,
+    /// Write statistics to FILE at exit, as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Engine")]
+    pub stats: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub common: Common,
+    /// The prompt. Without it or --prompt-file, piped input is the prompt
+    pub prompt: Option<String>,
+    /// Read the prompt from a UTF-8 file
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompt_file: Option<PathBuf>,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Continue the prompt as it is, without the model's chat format
+    #[arg(long, conflicts_with_all = ["system", "think", "no_think"])]
+    pub raw: bool,
+    /// Let the model reason before it answers. Reasoning goes to stderr
+    #[arg(long, overrides_with = "no_think")]
+    pub think: bool,
+    /// Ask for the answer without reasoning
+    #[arg(long)]
+    pub no_think: bool,
+    /// The most tokens in a reply [default: until the context is full]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<usize>,
+    /// Divides the logits; 0 always takes the likeliest token [default: the model's, or 0.7]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    pub temperature: Option<f32>,
+    /// Keep the fewest tokens that hold this share of the probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    pub top_p: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<usize>,
+    /// Drop tokens less likely than this fraction of the likeliest
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    pub min_p: Option<f32>,
+    /// Fix the random draws
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Logits {
+    #[command(flatten)]
+    pub common: Common,
+    /// A JSON array of token ids
+    #[arg(long, value_name = "IDS.json")]
+    pub tokens: PathBuf,
+    /// Where to write f32 [tokens, vocab]
+    #[arg(long, value_name = "FILE.npy")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub common: Common,
+    /// Tokens to prefill in each sequence
+    #[arg(long, value_name = "P")]
+    pub prompt_tokens: u32,
+    /// Tokens to decode in each sequence
+    #[arg(long, value_name = "G")]
+    pub gen_tokens: u32,
+    /// Sequences that run together
+    #[arg(long, value_name = "B", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub batch: u16,
+    /// Runs, each with new tokens and the expert cache of the one before
+    #[arg(long, value_name = "R", default_value = "1", value_parser = count)]
+    pub repeat: NonZeroUsize,
+    /// Chooses the tokens
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    text.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "give a size such as 5GiB or 800MiB")
+}
+
+fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 1")
+}
+
+impl Common {
+    pub fn options(&self) -> Options {
+        let Self { ram, ram_slots, threads, context, chunk, index_topk, .. } = *self;
+        let (DeviceName::Auto | DeviceName::Cpu) = self.device;
+        let precision = match self.precision {
+            PrecisionName::Fast => Precision::Fast,
+            PrecisionName::Exact => Precision::Exact,
+        };
+        Options { ram, ram_slots, threads, context, chunk, precision, index_topk }
+    }
+}

@@ -1,0 +1,131 @@
+//! `forebay bench`.
+
+use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use forebay_cpu::Isa;
+use forebay_engine::{Engine, Feed, Logits, Observer, Sequence};
+use serde::Serialize;
+use serde_json::json;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Failure, Progress, Stats, args, load, open, print, print_json};
+use crate::model::Workload;
+
+/// Rates are totals over the batch, and 0 for a phase without tokens.
+#[derive(Serialize)]
+struct Run {
+    prefill_tok_s: f64,
+    decode_tok_s: f64,
+    disk_bytes_per_token: u64,
+    logits_hash: String,
+}
+
+pub fn run(arguments: &args::Bench) -> Result<(), Failure> {
+    let common = &arguments.common;
+    let length = arguments.prompt_tokens as usize + arguments.gen_tokens as usize;
+    let Some(length) = NonZeroUsize::new(length) else {
+        return Err(Failure::Input("there is nothing to time; raise --prompt-tokens or --gen-tokens".into()));
+    };
+    let (stats, mut options) = (Stats::open(common)?, common.options());
+    let context = *options.context.get_or_insert(length);
+    if length > context {
+        return Err(forebay_engine::Error::Context { tokens: length.get(), context: context.get() }.into());
+    }
+    let plan = open(common)?.plan_for(&options, Workload::Batch(arguments.batch.into()))?;
+    let mut engine = load(plan)?;
+    let result = repeat(&mut engine, arguments);
+    stats.conclude(&engine, result)
+}
+
+fn repeat(engine: &mut Engine, arguments: &args::Bench) -> Result<(), Failure> {
+    if engine.plan().holds_all_experts() {
+        let mut progress = Progress::default();
+        engine.preload(&mut |share| progress.show(share, format_args!("loading experts")))?;
+    }
+    let mut random = fastrand::Rng::with_seed(arguments.seed);
+    let mut runs = Vec::new();
+    for _ in 0..arguments.repeat.get() {
+        let run = once(engine, arguments, &mut random)?;
+        match arguments.json {
+            true => runs.push(run),
+            false => print(&format!(
+                "prefill {:.2} tok/s, decode {:.2} tok/s, {:.1} MB from disk a token, logits {}",
+                run.prefill_tok_s,
+                run.decode_tok_s,
+                run.disk_bytes_per_token as f64 / 1e6,
+                run.logits_hash
+            ))?,
+        }
+    }
+    if !arguments.json {
+        return Ok(());
+    }
+    print_json(&json!({
+        "prompt_tokens": arguments.prompt_tokens,
+        "gen_tokens": arguments.gen_tokens,
+        "batch": arguments.batch,
+        "threads": engine.plan().settings.threads,
+        "kernels": Isa::best().name(),
+        "slots": engine.plan().slots,
+        "runs": runs,
+    }))
+}
+
+/// Hashes logits in the order of positions and then of sequences, which no setting changes.
+#[derive(Default)]
+struct Watcher {
+    hash: Xxh3,
+    progress: Progress,
+    /// The share done, once decode has begun.
+    decoded: Option<f64>,
+}
+
+impl Observer for Watcher {
+    fn logits(&mut self, _: usize, row: &[f32]) -> ControlFlow<()> {
+        self.hash.update(bytemuck::cast_slice(row));
+        ControlFlow::Continue(())
+    }
+
+    fn progress(&mut self, share: f64) -> ControlFlow<()> {
+        let phase = if self.decoded.is_some() { "decode" } else { "prefill" };
+        self.progress.show(self.decoded.unwrap_or(share), format_args!("timing {phase}"));
+        ControlFlow::Continue(())
+    }
+}
+
+fn once(engine: &mut Engine, arguments: &args::Bench, random: &mut fastrand::Rng) -> Result<Run, Failure> {
+    let mut sequences = (0..arguments.batch).map(|_| engine.start()).collect::<Result<Vec<Sequence>, _>>()?;
+    let vocab = engine.program().vocab as u32;
+    let mut feed = |engine: &mut Engine, count: u32, watcher: &mut Watcher| {
+        let tokens: Vec<Vec<u32>> =
+            sequences.iter().map(|_| (0..count).map(|_| random.u32(..vocab)).collect()).collect();
+        let feeds = sequences.iter_mut().zip(&tokens).map(|(sequence, tokens)| Feed {
+            sequence,
+            tokens,
+            logits: Logits::Last,
+        });
+        engine.run(&mut feeds.collect::<Vec<_>>(), watcher)
+    };
+    let total = |count: u32| u64::from(count) * u64::from(arguments.batch);
+    let rate = |count: u32, since: Instant| total(count) as f64 / since.elapsed().as_secs_f64().max(1e-9);
+
+    let (mut watcher, started) = (Watcher::default(), Instant::now());
+    feed(engine, arguments.prompt_tokens, &mut watcher)?;
+    let prefill_tok_s = rate(arguments.prompt_tokens, started);
+
+    let (read, started) = (engine.bytes_read(), Instant::now());
+    for step in 0..arguments.gen_tokens {
+        watcher.decoded = Some(f64::from(step) / f64::from(arguments.gen_tokens));
+        feed(engine, 1, &mut watcher)?;
+    }
+    Ok(Run {
+        prefill_tok_s,
+        decode_tok_s: rate(arguments.gen_tokens, started),
+        disk_bytes_per_token: (engine.bytes_read() - read)
+            .checked_div(total(arguments.gen_tokens))
+            .unwrap_or(0),
+        logits_hash: format!("{:016x}", watcher.hash.digest()),
+    })
+}

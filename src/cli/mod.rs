@@ -1,0 +1,131 @@
+//! The command line. It is not part of the library's interface.
+
+mod args;
+mod bench;
+mod console;
+mod logits;
+mod run;
+mod stats;
+
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use args::{Arguments, Command, Common};
+use clap::Parser;
+use console::Progress;
+use forebay_engine::Engine;
+use forebay_hub::Stage;
+use stats::Stats;
+
+use crate::{Model, Plan};
+
+/// The longest prompt or list of ids, in bytes: several times the longest context.
+const LONGEST_INPUT: u64 = 64 << 20;
+
+/// Why a command ended early.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Library(#[from] crate::Error),
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot write to stdout: {0}")]
+    Stdout(io::Error),
+    #[error("{0}")]
+    Input(String),
+    #[error("interrupted")]
+    Interrupted,
+}
+
+impl From<forebay_engine::Error> for Failure {
+    fn from(error: forebay_engine::Error) -> Self {
+        crate::Error::engine(error).into()
+    }
+}
+
+impl Failure {
+    fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::File { action, path: path.to_owned(), cause }
+    }
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    console::install_logger();
+    let result = match Arguments::parse().command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Plan { common, json } => plan(&common, json),
+        Command::Logits(arguments) => logits::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` has all that it wants.
+        Err(Failure::Stdout(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => {
+            console::say("stopped, since stdout was closed");
+            ExitCode::SUCCESS
+        }
+        Err(Failure::Interrupted) => ExitCode::from(130),
+        Err(failure) => {
+            console::say(&format!("error: {failure}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn plan(common: &Common, json: bool) -> Result<(), Failure> {
+    let stats = Stats::open(common)?;
+    let plan = open(common)?.plan(&common.options())?;
+    stats.write_planned(&plan)?;
+    if json { print_json(&plan.report()) } else { print(&plan.to_string()) }
+}
+
+fn open(common: &Common) -> Result<Model, Failure> {
+    let mut progress = Progress::default();
+    Ok(Model::fetch(&common.model, |download| {
+        let stage = match download.stage {
+            Stage::Waiting => "waiting for another download of",
+            Stage::Resuming => "checking the part downloaded of",
+            Stage::Downloading => "downloading",
+            Stage::Retrying => "reconnecting for",
+        };
+        let share = download.done as f64 / download.total.max(1) as f64;
+        progress.show(
+            share,
+            format_args!("{stage} {} ({} in all)", download.file, bytesize::ByteSize(download.total)),
+        );
+    })?)
+}
+
+fn load(plan: Plan) -> Result<Engine, Failure> {
+    let mut progress = Progress::default();
+    Ok(plan.load(&mut |share| progress.show(share, format_args!("loading")))?)
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    writeln!(io::stdout(), "{text}").map_err(Failure::Stdout)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    print(&serde_json::to_string_pretty(value).expect("reports have string keys"))
+}
+
+/// Reads UTF-8 text as an editor saves it: a byte order mark, carriage returns before line feeds
+/// and the last line's end are not part of it.
+fn read_text(source: io::Result<impl Read>, name: &Path) -> Result<String, Failure> {
+    let mut limited = source.map_err(Failure::file("read", name))?.take(LONGEST_INPUT);
+    let text = io::read_to_string(&mut limited);
+    if limited.limit() == 0 {
+        return Err(Failure::Input(format!("{} is over the limit of 64 MiB; shorten it", name.display())));
+    }
+    let text = text.map_err(|cause| match cause.kind() {
+        io::ErrorKind::InvalidData => {
+            Failure::Input(format!("{} is not UTF-8; save it as UTF-8", name.display()))
+        }
+        _ => Failure::file("read", name)(cause),
+    })?;
+    let mut text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    text.truncate(text.len() - usize::from(text.ends_with('\n')));
+    Ok(text)
+}

@@ -1,0 +1,5 @@
+//! The `forebay` command.
+
+fn main() -> std::process::ExitCode {
+    forebay::cli::main()
+}

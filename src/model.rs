@@ -1,0 +1,165 @@
+//! From a name to a running engine. This is the one place that names a back end.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_checkpoint::Checkpoint;
+use forebay_cpu::{Cpu, Isa};
+use forebay_engine::{Engine, plan};
+use forebay_experts::Files;
+use forebay_hub::{Hub, Name};
+use forebay_models::Overrides;
+use forebay_program::Program;
+use forebay_sampling::Sampler;
+
+use crate::session::Text;
+use crate::{Error, Options, Precision, Session};
+
+const MOST_THREADS: usize = 1024;
+
+/// A checkpoint whose headers have been read and checked.
+pub struct Model {
+    pub(crate) checkpoint: Checkpoint,
+}
+
+/// How a model would use memory. It prints as `forebay plan` does.
+pub struct Plan {
+    pub(crate) program: Arc<Program>,
+    pub(crate) plan: plan::Plan,
+    files: Vec<PathBuf>,
+}
+
+/// What the memory is planned for.
+#[derive(Clone, Copy)]
+pub(crate) enum Workload {
+    /// A conversation, with a tokenizer and a snapshot between turns.
+    Text,
+    /// The logits of every token of one sequence.
+    Logits,
+    /// This many sequences of token ids.
+    Batch(usize),
+}
+
+impl Model {
+    /// Opens a folder, a GGUF file, or a Hugging Face name (`owner/name` or `owner/name:QUANT`),
+    /// which is downloaded unless it is cached. A path that exists wins over a name.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::fetch(model.as_ref(), |_| {})
+    }
+
+    pub(crate) fn fetch(model: &Path, progress: impl FnMut(forebay_hub::Progress)) -> Result<Self, Error> {
+        let path = match model.to_str().and_then(Name::parse) {
+            _ if model.exists() => model.to_owned(),
+            Some(name) => {
+                Hub::from_env().fetch(&name, progress).map_err(|error| Error::Fetch(error.into()))?
+            }
+            None => {
+                let remedy = "give a folder, a GGUF file, or a Hugging Face name such as owner/name";
+                return Err(Error::Fetch(format!("{} does not exist; {remedy}", model.display()).into()));
+            }
+        };
+        Ok(Self { checkpoint: Checkpoint::open(&path).map_err(Error::model)? })
+    }
+
+    /// Works out what [`Model::load`] would do, from the headers alone.
+    pub fn plan(&self, options: &Options) -> Result<Plan, Error> {
+        self.plan_for(options, Workload::Text)
+    }
+
+    /// Loads the tokenizer and the weights that every token uses. Experts are read when needed.
+    pub fn load(self, options: &Options) -> Result<Session, Error> {
+        let (plan, text) = (self.plan(options)?, Text::load(&self.checkpoint)?);
+        drop(self);
+        Ok(Session::new(plan.load(&mut |_| {})?, text))
+    }
+
+    pub(crate) fn plan_for(&self, options: &Options, workload: Workload) -> Result<Plan, Error> {
+        let get = |count: Option<NonZeroUsize>| count.map(NonZeroUsize::get);
+        let overrides = Overrides { index_topk: get(options.index_topk), context: get(options.context) };
+        let program = forebay_models::build_with(&self.checkpoint, overrides).map_err(Error::model)?;
+        let bytes = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
+        if let Some(threads) = get(options.threads).filter(|&threads| threads > MOST_THREADS) {
+            return Err(Error::request(format!("--threads {threads} is over the limit of {MOST_THREADS}")));
+        }
+        let settings = plan::Settings {
+            ram: options.ram.map(bytes),
+            slots: get(options.ram_slots),
+            context: get(options.context),
+            chunk: get(options.chunk),
+            threads: get(options.threads).unwrap_or_else(forebay_host::threads),
+            precision: match options.precision {
+                Precision::Fast => forebay_device::Precision::Fast,
+                Precision::Exact => forebay_device::Precision::Exact,
+            },
+            sequences: if let Workload::Batch(sequences) = workload { sequences } else { 1 },
+            snapshots: usize::from(matches!(workload, Workload::Text)),
+            all_logits: matches!(workload, Workload::Logits),
+        };
+        let text = match workload {
+            Workload::Text => {
+                forebay_text::memory_bound(&self.checkpoint) + Sampler::memory_bound(program.vocab)
+            }
+            Workload::Logits | Workload::Batch(_) => 0,
+        };
+        let memory = forebay_host::Memory::detect();
+        let host = plan::Host {
+            total: bytes(memory.total),
+            available: bytes(memory.available),
+            reserved: header_bytes(&program) + bytes(text),
+            working_bytes: Cpu::working_bytes,
+        };
+        let plan = plan::Plan::new(&program, settings, host).map_err(Error::plan)?;
+        Ok(Plan { program: Arc::new(program), plan, files: self.checkpoint.files().to_vec() })
+    }
+}
+
+/// What the allocator may keep of parsed headers and of the program: a GGUF's header holds the
+/// vocabulary and its merges, and a safetensors header up to nine tensors for each expert.
+fn header_bytes(program: &Program) -> usize {
+    let experts: usize = program.banks.iter().map(|bank| bank.experts.len()).sum();
+    program.vocab * 320 + experts * 4096
+}
+
+impl Plan {
+    /// The bytes that the process stays under.
+    pub fn budget(&self) -> u64 {
+        self.plan.budget as u64
+    }
+
+    /// Positions in a sequence.
+    pub fn context(&self) -> usize {
+        self.plan.context
+    }
+
+    pub(crate) fn report(&self) -> plan::Report {
+        plan::Report::new(&self.program, &self.plan)
+    }
+
+    /// Checks a sequence before anything is loaded for it.
+    pub(crate) fn admit(&self, tokens: &[u32]) -> Result<(), Error> {
+        self.plan.admit(&self.program, 0, tokens).map_err(Error::engine)
+    }
+
+    pub(crate) fn load(self, progress: &mut dyn FnMut(f64)) -> Result<Engine, Error> {
+        let Self { program, plan, files } = self;
+        let files = Files::open(&files, plan.access()).map_err(|error| Error::Run(error.into()))?;
+        let (settings, isa) = (plan.settings, Isa::best());
+        if let Isa::Scalar = isa {
+            log::warn!(
+                "this processor has none of the vector instructions that the kernels use, so it will be slow"
+            );
+        }
+        let cpu = |loaded| {
+            Ok(Box::new(Cpu::new(program.clone(), loaded, settings.precision, settings.threads, isa)?) as _)
+        };
+        Engine::load(program.clone(), plan, Arc::new(files), cpu, progress).map_err(Error::engine)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.report().fmt(f)
+    }
+}

@@ -1,0 +1,8 @@
+//! The engine on the project's own test models: right answers, the same bits, and faults.
+
+mod faults;
+mod late;
+mod plans;
+mod rig;
+mod right;
+mod same_bits;

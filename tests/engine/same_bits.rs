@@ -1,0 +1,127 @@
+//! Placement never changes the answer.
+
+use std::sync::Arc;
+
+use forebay_cpu::Isa;
+use forebay_device::Precision;
+use forebay_engine::plan::{Plan, Report, Settings};
+use forebay_engine::{Feed, Logits};
+use forebay_testbed::Case;
+
+use crate::late::{LateDevice, LateDrive};
+use crate::rig::{HOST, PLAIN, Rig, append, assert_same_bits, logits};
+
+/// Calls `check` with plain settings and the logits that they give.
+fn for_each_case(check: impl Fn(&Rig, Settings, &[f32])) {
+    for case in Case::ALL {
+        let rig = Rig::new(case);
+        for precision in [Precision::Fast, Precision::Exact] {
+            println!("{case:?}, {precision:?}");
+            let plain = Settings { precision, ..PLAIN };
+            check(&rig, plain, &logits(&mut rig.engine(plain), &rig.tokens));
+        }
+    }
+}
+
+#[test]
+fn slots_threads_and_chunks() {
+    for_each_case(|rig, plain, want| {
+        for (slots, threads, chunk) in [(Some(1), 2, 37), (Some(2), 3, 512), (Some(7), 1, 37), (None, 2, 1)] {
+            let mut engine = rig.engine(Settings { slots, threads, chunk: Some(chunk), ..plain });
+            assert_same_bits(&logits(&mut engine, &rig.tokens), want, (slots, threads, chunk));
+            assert!(slots.is_none() || engine.counts().misses > engine.plan().experts as u64 / 2);
+        }
+    });
+}
+
+#[test]
+fn instruction_sets() {
+    for_each_case(|rig, plain, want| {
+        // Past a span of keys, a ratio-128 group and every case's top-k, and no further, as scalar code is slow.
+        let tokens = &rig.tokens[..135];
+        for isa in Isa::supported() {
+            let mut engine = rig.custom(plain, isa, |files| Arc::new(files), |cpu| Box::new(cpu));
+            assert_same_bits(&logits(&mut engine, tokens), &want[..tokens.len() * Case::VOCAB], isa);
+        }
+    });
+}
+
+#[test]
+fn late_reads_and_a_late_device() {
+    for_each_case(|rig, plain, want| {
+        for (slots, chunk, length) in [(1, 37, 74), (2, 1, 12), (7, 5, 30)] {
+            let settings = Settings { slots: Some(slots), chunk: Some(chunk), ..plain };
+            let drive = |files| Arc::new(LateDrive::new(files)) as _;
+            let mut engine = rig.custom(settings, Isa::best(), drive, |cpu| Box::new(LateDevice::new(cpu)));
+            assert_same_bits(
+                &logits(&mut engine, &rig.tokens[..length]),
+                &want[..length * Case::VOCAB],
+                slots,
+            );
+        }
+    });
+}
+
+/// Sequences join at different times and advance by different amounts, in pages that others used.
+#[test]
+fn batch_neighbours() {
+    for_each_case(|rig, plain, want| {
+        let mut engine =
+            rig.engine(Settings { sequences: 3, threads: 2, chunk: Some(50), slots: Some(7), ..plain });
+        let other: Vec<_> = rig.tokens.iter().rev().copied().collect();
+        let want_other = logits(&mut engine, &other);
+        let sources = [&rig.tokens[..], &other, &rig.tokens[..90]];
+        let mut sequences = sources.map(|_| engine.start().unwrap());
+        let (mut got, mut random) = (sources.map(|_| Vec::<f32>::new()), fastrand::Rng::with_seed(3));
+        while sequences.iter().zip(sources).any(|(sequence, tokens)| sequence.tokens() != tokens) {
+            let feeds = sequences.iter_mut().zip(sources).map(|(sequence, tokens)| {
+                let left = &tokens[sequence.tokens().len()..];
+                let count = random.choice([0, 1, 1, 2, 29, 70]).unwrap().min(left.len());
+                Feed { sequence, tokens: &left[..count], logits: Logits::All }
+            });
+            engine
+                .run(&mut feeds.collect::<Vec<_>>(), &mut |feed: usize, row: &[f32]| got[feed].extend(row))
+                .unwrap();
+        }
+        assert_same_bits(&got[0], want, "the first");
+        assert_same_bits(&got[1], &want_other, "the second");
+        assert_same_bits(&got[2], &want[..90 * Case::VOCAB], "the third");
+    });
+}
+
+#[test]
+fn forks() {
+    for_each_case(|rig, plain, want| {
+        let mut engine = rig.engine(Settings { sequences: 2, ..plain });
+        let mut sequence = engine.start().unwrap();
+        for end in [3, 130, 256, 257, rig.tokens.len()] {
+            let start = sequence.tokens().len();
+            let mut fork = engine.fork(&sequence).unwrap();
+            append(&mut engine, &mut sequence, &[7; 9]).unwrap();
+            let got = append(&mut engine, &mut fork, &rig.tokens[start..end]).unwrap();
+            assert_same_bits(&got, &want[start * Case::VOCAB..end * Case::VOCAB], start);
+            sequence = fork;
+        }
+    });
+}
+
+#[test]
+fn slots_lent_to_the_scratch_and_taken_back() {
+    let rig = Rig::new(Case::DeepseekV4);
+    let want = logits(&mut rig.engine(PLAIN), &rig.tokens);
+    let plan = Plan::new(&rig.program, PLAIN, HOST).unwrap();
+    let fixed = plan.fixed.process + plan.fixed.weights + plan.fixed.state + plan.fixed.scratch;
+    let settings = Settings { ram: Some(fixed + 20 * plan.slot_bytes), chunk: None, ..PLAIN };
+    let mut engine = rig.engine(settings);
+    let report = serde_json::to_value(Report::new(&rig.program, engine.plan())).unwrap();
+    assert_eq!(
+        (&report["experts"]["slots"], &report["experts"]["borrowed_by_prefill"]),
+        (&20.into(), &10.into())
+    );
+
+    let (mut sequence, mut got) = (engine.start().unwrap(), Vec::new());
+    for pair in [0, 1, 2, 3, 4, 100, 101, 102, 300].windows(2) {
+        got.extend(append(&mut engine, &mut sequence, &rig.tokens[pair[0]..pair[1]]).unwrap());
+    }
+    assert_same_bits(&got, &want, "borrowing");
+}
