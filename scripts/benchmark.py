@@ -73,20 +73,22 @@ def only(gib: float) -> Iterator[None]:
 
 
 def disk_rate(path: Path) -> float:
-    """Bytes a second, in direct reads of 4 MiB, four at a time."""
-    size, reads = 4 << 20, 128
+    """Bytes a second, in direct reads of 4 MiB, four at a time: the best of three passes over 2 GiB."""
+    size, readers = 4 << 20, 4
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    places = random.choices(range(path.stat().st_size // size), k=512)
 
-    def read_some(_: int) -> int:
+    def read_share(reader: int) -> int:
         with mmap.mmap(-1, size) as buffer:
-            places = (random.randrange(path.stat().st_size // size) for _ in range(reads))
-            return sum(os.preadv(file, [buffer], place * size) for place in places)
+            return sum(os.preadv(file, [buffer], place * size) for place in places[reader::readers])
 
-    started = time.perf_counter()
-    with ThreadPoolExecutor(4) as pool:
-        total = sum(pool.map(read_some, range(4)))
+    rates = []
+    with ThreadPoolExecutor(readers) as pool:
+        for _ in range(3):
+            started = time.perf_counter()
+            rates.append(sum(pool.map(read_share, range(readers))) / (time.perf_counter() - started))
     os.close(file)
-    return total / (time.perf_counter() - started)
+    return max(rates)
 
 
 @dataclass

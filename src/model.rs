@@ -19,6 +19,9 @@ use crate::{Error, Options, Precision, Session};
 
 const MOST_THREADS: usize = 1024;
 
+/// As read, as a message, as rendered and as ids, for this turn and a trial of the next.
+const PROMPT_COPIES: u64 = 12;
+
 /// A checkpoint whose headers have been read and checked.
 pub struct Model {
     pub(crate) checkpoint: Checkpoint,
@@ -99,7 +102,9 @@ impl Model {
         };
         let text = match workload {
             Workload::Text => {
-                forebay_text::memory_bound(&self.checkpoint) + Sampler::memory_bound(program.vocab)
+                forebay_text::memory_bound(&self.checkpoint)
+                    + Sampler::memory_bound(program.vocab)
+                    + PROMPT_COPIES * options.longest_prompt()
             }
             Workload::Logits | Workload::Batch(_) => 0,
         };

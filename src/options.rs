@@ -2,6 +2,8 @@
 
 use std::num::NonZeroUsize;
 
+use forebay_engine::plan::DEFAULT_CONTEXT;
+
 /// How much rounding the arithmetic allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -33,4 +35,12 @@ pub struct Options {
     pub precision: Precision,
     /// Positions or entries that sparse attention sees, in place of the model's own number.
     pub index_topk: Option<NonZeroUsize>,
+}
+
+impl Options {
+    /// The bytes of prompt that the plan has room for. Real text has about four for each token.
+    pub(crate) fn longest_prompt(&self) -> u64 {
+        let context = self.context.map_or(DEFAULT_CONTEXT, NonZeroUsize::get);
+        (context as u64).saturating_mul(16).clamp(1 << 20, 1 << 30)
+    }
 }

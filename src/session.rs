@@ -1,7 +1,7 @@
 //! A loaded model that writes replies, and keeps its state between them.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use forebay_checkpoint::Checkpoint;
@@ -19,6 +19,7 @@ pub(crate) struct Text {
     /// A model without a usable template can still complete text.
     format: Result<ChatFormat, Arc<forebay_text::Error>>,
     defaults: SamplingDefaults,
+    no_reasoning: Once,
 }
 
 /// A prompt and settings that have been checked.
@@ -46,6 +47,7 @@ impl Text {
             tokenizer: Tokenizer::load(checkpoint).map_err(Error::model)?,
             format: ChatFormat::load(checkpoint).map_err(Arc::new),
             defaults: SamplingDefaults::load(checkpoint).map_err(Error::model)?,
+            no_reasoning: Once::new(),
         })
     }
 
@@ -63,6 +65,13 @@ impl Text {
         messages.extend([Message::assistant("a").0, Message::user("b").0]);
         let next = format.prompt(&self.tokenizer, &messages, &options).ok();
         let lasting = next.map(|next| next.ids.iter().zip(&prompt.ids).take_while(|(a, b)| a == b).count());
+        if generation.thinking == Some(true)
+            && !prompt.in_reasoning
+            && self.tokenizer.reasoning_tokens().is_none()
+        {
+            self.no_reasoning
+                .call_once(|| log::warn!("thinking was asked for, but this model has no tokens for it"));
+        }
         let voice = match generation.thinking {
             _ if prompt.in_reasoning => Voice::Reasoning,
             Some(false) => Voice::Answer,

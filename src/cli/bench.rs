@@ -10,7 +10,8 @@ use serde::Serialize;
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Failure, Progress, Stats, args, load, open, print, print_json};
+use super::{Failure, Progress, Stats, args, interrupt, load, open, print, print_json};
+use crate::Error;
 use crate::model::Workload;
 
 /// Rates are totals over the batch, and 0 for a phase without tokens.
@@ -33,8 +34,15 @@ pub fn run(arguments: &args::Bench) -> Result<(), Failure> {
     if length > context {
         return Err(forebay_engine::Error::Context { tokens: length.get(), context: context.get() }.into());
     }
-    let plan = open(common)?.plan_for(&options, Workload::Batch(arguments.batch.into()))?;
-    let mut engine = load(plan)?;
+    let mut plan = open(common)?.plan_for(&options, Workload::Batch(arguments.batch.into()));
+    if let Err(Error::DoesNotFit(refusal)) = &mut plan
+        && context == length
+    {
+        for remedy in &mut refusal.remedies {
+            *remedy = remedy.replace("--context", "--prompt-tokens and --gen-tokens that add up to");
+        }
+    }
+    let mut engine = load(plan?)?;
     let result = repeat(&mut engine, arguments);
     stats.conclude(&engine, result)
 }
@@ -91,7 +99,7 @@ impl Observer for Watcher {
     fn progress(&mut self, share: f64) -> ControlFlow<()> {
         let phase = if self.decoded.is_some() { "decode" } else { "prefill" };
         self.progress.show(self.decoded.unwrap_or(share), format_args!("timing {phase}"));
-        ControlFlow::Continue(())
+        interrupt::check()
     }
 }
 

@@ -2,40 +2,50 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use forebay_engine::plan::DEFAULT_CONTEXT;
 use forebay_engine::{Engine, Feed, Logits, Observer};
 
-use super::{Failure, Progress, Stats, args, load, open, read_text};
+use super::{Failure, Progress, Stats, args, interrupt, is_stream, load, open, read_text};
 use crate::model::Workload;
+
+/// Several times the ids of the longest context.
+const LONGEST_LIST: u64 = 64 << 20;
 
 pub fn run(arguments: &args::Logits) -> Result<(), Failure> {
     let args::Logits { common, tokens, out } = arguments;
-    let (stats, ids) = (Stats::open(common)?, read_ids(tokens)?);
-    let plan = open(common)?.plan_for(&common.options(), Workload::Logits)?;
+    let (stats, ids, mut options) = (Stats::open(common)?, read_ids(tokens)?, common.options());
+    options.context = options.context.or(NonZeroUsize::new(ids.len().min(DEFAULT_CONTEXT)));
+    let plan = open(common)?.plan_for(&options, Workload::Logits)?;
     plan.admit(&ids)?;
 
-    // An earlier result stays whole until the new one is. A link or a device is written through.
-    let replace = fs::symlink_metadata(out).map_or(true, |existing| existing.is_file());
-    let draft = if replace {
-        out.with_added_extension(format!("{}.partial", std::process::id()))
-    } else {
-        out.clone()
-    };
-    let file = File::create(&draft).map_err(Failure::file("write", out))?;
-    let result = load(plan).and_then(|mut engine| {
-        let written = write(&mut engine, &ids, file, out);
-        let renamed = written.and_then(|()| {
-            if replace { fs::rename(&draft, out) } else { Ok(()) }.map_err(Failure::file("write", out))
-        });
-        stats.conclude(&engine, renamed)
-    });
-    if result.is_err() && replace {
-        // The first failure is the one to report.
+    let unwritable = |cause| Failure::file("write", out)(cause);
+    let (path, draft) = destination(out).map_err(unwritable)?;
+    let mut engine = load(plan)?;
+    let file = File::create(draft.as_ref().unwrap_or(&path)).map_err(unwritable);
+    let mut result = file.and_then(|file| write(&mut engine, &ids, file, out));
+    if let Some(draft) = draft {
+        result = result.and_then(|()| fs::rename(&draft, path).map_err(unwritable));
+        // After a failure, that failure is the one to report. After a success, the draft is gone.
         let _ = fs::remove_file(&draft);
     }
-    result
+    stats.conclude(&engine, result)
+}
+
+/// Where the result goes, and for a file the draft that replaces it once it is whole.
+fn destination(out: &Path) -> io::Result<(PathBuf, Option<PathBuf>)> {
+    let path = match fs::metadata(out) {
+        Ok(existing) if existing.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+        Ok(existing) if !existing.is_file() || is_stream(out) => return Ok((out.to_owned(), None)),
+        Ok(_) => fs::canonicalize(out)?,
+        Err(_) => out.to_owned(),
+    };
+    let draft = path.with_added_extension(format!("{}.partial", std::process::id()));
+    File::create(&draft).and_then(|_| fs::remove_file(&draft))?;
+    Ok((path, Some(draft)))
 }
 
 fn read_ids(path: &Path) -> Result<Vec<u32>, Failure> {
@@ -45,8 +55,8 @@ fn read_ids(path: &Path) -> Result<Vec<u32>, Failure> {
             path.display()
         ))
     };
-    let ids: Vec<u32> =
-        serde_json::from_str(&read_text(File::open(path), path)?).map_err(|error| refuse(&error))?;
+    let ids: Vec<u32> = serde_json::from_str(&read_text(File::open(path), path, LONGEST_LIST)?)
+        .map_err(|error| refuse(&error))?;
     if ids.is_empty() { Err(refuse(&"the array is empty")) } else { Ok(ids) }
 }
 
@@ -65,7 +75,7 @@ impl Observer for Rows {
 
     fn progress(&mut self, share: f64) -> ControlFlow<()> {
         self.progress.show(share, format_args!("computing logits"));
-        ControlFlow::Continue(())
+        interrupt::check()
     }
 }
 

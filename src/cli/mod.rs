@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod console;
+mod interrupt;
 mod logits;
 mod run;
 mod stats;
@@ -19,9 +20,6 @@ use forebay_hub::Stage;
 use stats::Stats;
 
 use crate::{Model, Plan};
-
-/// The longest prompt or list of ids, in bytes: several times the longest context.
-const LONGEST_INPUT: u64 = 64 << 20;
 
 /// Why a command ended early.
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +38,10 @@ enum Failure {
 
 impl From<forebay_engine::Error> for Failure {
     fn from(error: forebay_engine::Error) -> Self {
-        crate::Error::engine(error).into()
+        match error {
+            forebay_engine::Error::Stopped => Self::Interrupted,
+            other => crate::Error::engine(other).into(),
+        }
     }
 }
 
@@ -100,7 +101,15 @@ fn open(common: &Common) -> Result<Model, Failure> {
 
 fn load(plan: Plan) -> Result<Engine, Failure> {
     let mut progress = Progress::default();
-    Ok(plan.load(&mut |share| progress.show(share, format_args!("loading")))?)
+    let engine = plan.load(&mut |share| progress.show(share, format_args!("loading")))?;
+    // From here on there is something to clean up, and statistics to write.
+    interrupt::catch()?;
+    Ok(engine)
+}
+
+/// Whether a path names an open stream, such as `/dev/stdout`, which may lead to someone else's file.
+fn is_stream(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start))
 }
 
 fn print(text: &str) -> Result<(), Failure> {
@@ -113,11 +122,14 @@ fn print_json(value: &impl serde::Serialize) -> Result<(), Failure> {
 
 /// Reads UTF-8 text as an editor saves it: a byte order mark, carriage returns before line feeds
 /// and the last line's end are not part of it.
-fn read_text(source: io::Result<impl Read>, name: &Path) -> Result<String, Failure> {
-    let mut limited = source.map_err(Failure::file("read", name))?.take(LONGEST_INPUT);
+fn read_text(source: io::Result<impl Read>, name: &Path, limit: u64) -> Result<String, Failure> {
+    let mut limited = source.map_err(Failure::file("read", name))?.take(limit + 1);
     let text = io::read_to_string(&mut limited);
     if limited.limit() == 0 {
-        return Err(Failure::Input(format!("{} is over the limit of 64 MiB; shorten it", name.display())));
+        let (name, limit) = (name.display(), bytesize::ByteSize(limit));
+        return Err(Failure::Input(format!(
+            "{name} is over {limit}, more than the context holds; shorten it, or raise --context"
+        )));
     }
     let text = text.map_err(|cause| match cause.kind() {
         io::ErrorKind::InvalidData => {

@@ -3,15 +3,12 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use rustyline::error::ReadlineError;
-use signal_hook::consts::SIGINT;
 
-use super::{Failure, Progress, Stats, args, console, load, open, read_text};
+use super::{Failure, Progress, Stats, args, console, interrupt, load, open, read_text};
 use crate::session::{Request, Text};
 use crate::{End, Error, Generation, Message, Piece, Reply, Session};
 
@@ -19,11 +16,15 @@ pub fn run(arguments: &args::Run) -> Result<(), Failure> {
     let args::Run { max_tokens, temperature, top_k, top_p, min_p, seed, think, no_think, .. } = *arguments;
     let thinking = (think || no_think).then_some(think);
     let generation = Generation { max_tokens, temperature, top_k, top_p, min_p, seed, thinking };
+    let limit = arguments.common.options().longest_prompt();
     let prompt = match (&arguments.prompt, &arguments.prompt_file) {
         (Some(prompt), _) => Some(prompt.clone()),
-        (None, Some(path)) => Some(read_text(File::open(path), path)?),
+        (None, Some(path)) => Some(read_text(File::open(path), path, limit)?),
+        (None, None) if io::stdin().is_terminal() && arguments.raw => {
+            return Err(Failure::Input("--raw continues a text, and cannot chat; give a prompt".into()));
+        }
         (None, None) if io::stdin().is_terminal() => None,
-        (None, None) => Some(read_text(Ok(io::stdin()), "the piped prompt".as_ref())?),
+        (None, None) => Some(read_text(Ok(io::stdin()), "the piped prompt".as_ref(), limit)?),
     };
     if prompt.as_ref().is_some_and(String::is_empty) {
         return Err(Failure::Input(
@@ -36,12 +37,11 @@ pub fn run(arguments: &args::Run) -> Result<(), Failure> {
     let (plan, text) = (model.plan(&arguments.common.options())?, Text::load(&model.checkpoint)?);
     drop(model);
     let history = arguments.system.iter().map(Message::system).collect();
-    let mut talk = Talk { history, raw: arguments.raw, generation, interrupted: Arc::default() };
+    let mut talk = Talk { history, raw: arguments.raw, generation };
     let first = talk.request(&text, prompt.as_deref().unwrap_or("."))?;
     plan.admit(&first.ids)?;
 
     let mut session = Session::new(load(plan)?, text);
-    talk.catch_interrupts()?;
     let result = match prompt {
         Some(_) => talk.answer(&mut session, first.last()).and_then(|reply| match reply.end {
             End::Stopped => Err(Failure::Interrupted),
@@ -56,7 +56,6 @@ struct Talk {
     history: Vec<Message>,
     raw: bool,
     generation: Generation,
-    interrupted: Arc<AtomicBool>,
 }
 
 impl Talk {
@@ -65,14 +64,6 @@ impl Talk {
             true => text.raw(prompt, &self.generation),
             false => text.chat(&[&self.history[..], &[Message::user(prompt)]].concat(), &self.generation),
         }
-    }
-
-    /// The first Ctrl-C stops the reply. A second, before that has happened, ends the process.
-    fn catch_interrupts(&self) -> Result<(), Failure> {
-        signal_hook::flag::register_conditional_shutdown(SIGINT, 130, self.interrupted.clone())
-            .and_then(|_| signal_hook::flag::register(SIGINT, self.interrupted.clone()))
-            .map(drop)
-            .map_err(|cause| Failure::Input(format!("cannot catch Ctrl-C: {cause}")))
     }
 
     fn chat(&mut self, session: &mut Session) -> Result<(), Failure> {
@@ -88,7 +79,7 @@ impl Talk {
                 Err(ReadlineError::Eof) => return Ok(()),
                 Err(cause) => return Err(terminal(cause)),
             };
-            self.interrupted.store(false, Ordering::Relaxed);
+            interrupt::clear();
             let request = self.request(&session.text, &line).map_err(Failure::from);
             match request.and_then(|request| self.answer(session, request)) {
                 Ok(reply) if reply.reply_tokens == 0 => {}
@@ -106,8 +97,7 @@ impl Talk {
         let (mut printer, mut written) = (Printer::new(), Ok(()));
         let reply = session.reply(request, &mut |piece| {
             written = std::mem::replace(&mut written, Ok(())).and_then(|()| printer.print(piece));
-            let stop = written.is_err() || self.interrupted.load(Ordering::Relaxed);
-            if stop { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if written.is_err() { ControlFlow::Break(()) } else { interrupt::check() }
         });
         let written = written.and_then(|()| printer.finish());
         let reply = reply?;
@@ -144,7 +134,7 @@ fn ending(end: End) -> &'static str {
     match end {
         End::Finished => "",
         End::MaxTokens => "; cut off by --max-tokens",
-        End::Context => "; cut off by the context, which --context raises",
+        End::Context => "; cut off by the context",
         End::Stopped => "; stopped",
     }
 }

@@ -32,12 +32,19 @@ fn bad_ids_leave_an_earlier_result_alone() {
 fn bad_flags_and_prompts() {
     let place = Place::new(Case::Granite);
     place.write("latin1.txt", b"caf\xe9");
+    place.write("huge.txt", "word ".repeat(300_000));
     for (line, words) in [
         ("run hello --context 4", &["context of 4", "--context"][..]),
         ("run hello --temperature -1", &["temperature"]),
         ("run hello --top-p 1.5", &["top_p"]),
         ("run --prompt-file latin1.txt", &["latin1.txt", "UTF-8"]),
+        ("run --prompt-file huge.txt", &["huge.txt", "1.0 MiB", "--context"]),
         ("run", &["prompt is empty"]),
+        ("plan --index-topk 9", &["granitemoe"]),
+        (
+            "bench --prompt-tokens 4000 --gen-tokens 0 --batch 64 --ram 40MiB",
+            &["--gen-tokens that add up to"],
+        ),
         ("run hello --stats nowhere/stats.json", &["nowhere/stats.json"]),
         ("plan --ram-slots 0", &["--ram-slots", "from 1"]),
         ("plan --ram lots", &["--ram", "5GiB"]),
@@ -51,6 +58,8 @@ fn bad_flags_and_prompts() {
     ] {
         place.fail(line, words);
     }
+    place.fail("run hello --ram 1MiB --stats stats.json", &["does not fit"]);
+    assert_eq!(place.json("stats.json")["devices"], serde_json::json!([]));
     Place::with("./no/such/model".as_ref()).fail("plan", &["no/such/model", "does not exist"]);
 }
 

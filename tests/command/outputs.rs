@@ -92,14 +92,42 @@ fn plan_says_what_goes_where() {
     assert!(place.succeed("plan --ram-slots 3").stdout.contains("--ram-slots limits the cache"));
 }
 
+/// The cache fills the budget, and a long chunk's scratch is a third of it. So it stays under only
+/// if slots are lent before each prefill, and the scratch is released after it.
 #[test]
 #[cfg(target_os = "linux")]
-fn a_long_prompt_stays_under_the_ram_flag() {
-    let place = Place::new(Case::DeepseekV4);
-    let ids: Vec<_> = Case::DeepseekV4.tokens().into_iter().cycle().take(3000).collect();
-    place.logits(&ids, "--ram 40MiB --threads 2 --stats stats.json");
-    let peak = place.json("stats.json")["peak_resident_bytes"].as_u64().unwrap();
-    assert!(peak < 40 << 20, "{peak}");
+fn long_prompts_and_a_full_cache_stay_under_the_ram_flag() {
+    let mut place = Place::with("".as_ref());
+    let size = forebay_testbed::RealWidth { layers: Some(2), experts: None, skew: 0.0 };
+    place.model = Case::Granite.write_real_width(place.folder.path(), size);
+    place.succeed("bench --prompt-tokens 2048 --gen-tokens 12 --repeat 2 --chunk 2048 --ram 300MiB --threads 2 --stats stats.json");
+    let peak = place.json("stats.json")["peak_resident_bytes"].as_u64().unwrap() >> 20;
+    assert!((240..300).contains(&peak), "{peak} MiB");
+}
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_ends_the_work_and_leaves_statistics() {
+    use std::io::BufRead;
+
+    let place = Place::new(Case::Granite);
+    let line = "bench --prompt-tokens 1 --gen-tokens 1 --repeat 100000000 --stats stats.json";
+    let mut child = place.command(line).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = std::io::BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.next().unwrap().unwrap();
+    finish(std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]), true);
+    lines.for_each(drop);
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(place.json("stats.json")["devices"][0]["hits"].as_u64() > Some(0));
+}
+
+#[test]
+fn index_topk_changes_only_rows_that_select() {
+    let (place, tokens) = (Place::new(Case::DeepseekV32), Case::DeepseekV32.tokens());
+    let [narrow, wide, whole] =
+        [40, 300, 1 << 30].map(|count| place.logits(&tokens, &format!("--index-topk {count}")));
+    let (early, late) = (..40 * Case::VOCAB, 40 * Case::VOCAB..);
+    assert!(narrow[early] == wide[early] && narrow[late.clone()] != wide[late] && wide == whole);
 }
 
 #[test]

@@ -2,7 +2,13 @@
 //!
 //! It interprets a program on a thread pool. Light ops run the scalar reference, compiled for the
 //! processor's vectors. Products and attention have kernels of their own that give the same bits.
-#![cfg_attr(not(target_arch = "x86_64"), allow(unused, reason = "only x86-64 has vector kernels"))]
+
+/// A loop that is written out, so that its shifts and offsets are constants.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal),*] $body:block) => {
+        $({ let $index: usize = $value; $body })*
+    };
+}
 
 mod attend;
 mod experts;

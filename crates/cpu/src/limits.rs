@@ -85,11 +85,14 @@ fn float_products<S: Simd>(s: S) -> usize {
 
 #[inline(always)]
 fn integer_products<S: Simd>(s: S) -> usize {
-    let (codes, x) = (black_box([s.splat_bits(1); 8]), [[1; 32]; 500]);
+    let (codes, x) = (black_box([[s.splat_bits(1); 8]; 2]), [[[1; 32]; 4]; 100]);
     let mut all = s.splat_bits(0);
-    for _ in 0..ROUNDS / x.len() {
-        for x in black_box(&x) {
-            all = s.xor(all, s.dot(Coding::Unsigned { offset: 0, largest: 15 }, &codes, x, 0));
+    for _ in 0..ROUNDS / 8 / x.len() {
+        for [a, b, c, d] in black_box(&x) {
+            let coding = Coding::Unsigned { offset: 0, largest: 15 };
+            for &dot in s.dots(coding, [&codes[0], &codes[1]], [a, b, c, d], [0; 4]).as_flattened() {
+                all = s.xor(all, dot);
+            }
         }
     }
     black_box(all);

@@ -173,6 +173,11 @@ impl<'a> Parted<'a> {
         Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn address(&self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index).cast()
+    }
+
     /// # Safety
     /// No other part that overlaps this one may be alive.
     #[inline(always)]

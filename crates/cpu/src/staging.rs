@@ -6,7 +6,7 @@ use forebay_device::reference::attention::SPAN;
 use forebay_device::reference::state::Stored;
 
 use crate::float_room;
-use crate::simd::{MOST_LANES, Simd, compiled_for};
+use crate::simd::{Floats, Lanes, MOST_LANES, Simd, compiled_for};
 
 /// Vectors in a row of a tile.
 const VECTORS: usize = 4;
@@ -43,7 +43,9 @@ impl Stage {
             Stored::F16(values) if values.len().is_multiple_of(8) => {
                 for (out, values) in out.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks::<8>().0) {
                     // SAFETY: both have eight entries.
-                    unsafe { s.store8(out.as_mut_ptr(), s.load8_f16(values.as_ptr().cast())) };
+                    unsafe {
+                        s.floats().store8(out.as_mut_ptr(), s.floats().load8_f16(values.as_ptr().cast()))
+                    };
                 }
             }
             _ => values.widen(out),
@@ -57,12 +59,10 @@ impl Stage {
         let out = float_room(out, self.width.next_multiple_of(4) * SPAN);
         let stride = padded(self.width);
         for first in (0..rows).step_by(S::LANES) {
-            let mut lanes = [std::ptr::null(); MOST_LANES];
-            for (lane, row) in
-                lanes.iter_mut().zip(self.rows[first * stride..].chunks_exact(stride)).take(S::LANES)
-            {
-                *lane = row.as_ptr().cast::<u8>();
-            }
+            let lanes = Lanes {
+                first: self.rows[first * stride..][..S::LANES * stride].as_ptr().cast(),
+                stride: stride * 4,
+            };
             for (quad, out) in out.chunks_exact_mut(4 * SPAN).enumerate() {
                 // SAFETY: the lanes divide the span, and rows are padded to a multiple of four.
                 for (index, column) in unsafe { s.gather16(&lanes, quad * 16) }.into_iter().enumerate() {

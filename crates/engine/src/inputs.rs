@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_experts::Source;
 use forebay_format::{Extent, Matrix, View};
-use forebay_program::{Input, NgramHash, Param, Program, Table};
+use forebay_program::{Input, Integers, NgramHash, Param, Program, Table};
 
 use crate::Error;
 
@@ -52,8 +52,15 @@ fn read_integers(source: &dyn Source, matrix: &Matrix) -> Result<Vec<i64>, Error
     read(source, matrix, |view| (0..matrix.rows).filter_map(|row| view.integers(row)).flatten().collect())
 }
 
-fn damaged(matrix: &Matrix, problem: String) -> Error {
-    Error::Table { tensor: matrix.name.to_string(), problem }
+fn constants(source: &dyn Source, integers: &Integers) -> Result<Vec<i64>, Error> {
+    match integers {
+        Integers::Known(_, values) => Ok(values.clone()),
+        Integers::Stored(matrix) => read_integers(source, matrix),
+    }
+}
+
+fn damaged(name: &str, problem: String) -> Error {
+    Error::Table { tensor: name.into(), problem }
 }
 
 pub fn load_params(program: &Program, source: &dyn Source) -> Result<Vec<Vec<f32>>, Error> {
@@ -70,16 +77,16 @@ pub fn load_params(program: &Program, source: &dyn Source) -> Result<Vec<Vec<f32
 
 impl Hasher {
     fn load(source: &dyn Source, table: &Table, hash: &NgramHash) -> Result<Self, Error> {
-        let sizes = read_integers(source, &hash.sizes)?;
-        let heads: Vec<_> = sizes.into_iter().zip(read_integers(source, &hash.offsets)?).collect();
+        let sizes = constants(source, &hash.sizes)?;
+        let heads: Vec<_> = sizes.into_iter().zip(constants(source, &hash.offsets)?).collect();
         let rows = table.rows() as i64;
         if let Some((size, offset)) =
             heads.iter().find(|&&(size, offset)| size < 1 || offset < 0 || size > rows - offset)
         {
             let problem = format!("a head has {size} rows from row {offset}, and the table has {rows}");
-            return Err(damaged(&hash.sizes, problem));
+            return Err(damaged(hash.sizes.name(), problem));
         }
-        Ok(Self { multipliers: read_integers(source, &hash.multipliers)?, heads, boundary: hash.boundary })
+        Ok(Self { multipliers: constants(source, &hash.multipliers)?, heads, boundary: hash.boundary })
     }
 
     /// Each head's row, for a history that begins with the newest token.
@@ -145,7 +152,7 @@ impl Inputs {
                     for (out, id) in out.iter_mut().zip(read_integers(&*self.source, &table.row(token))?) {
                         if !(0..experts as i64).contains(&id) {
                             return Err(damaged(
-                                table,
+                                &table.name,
                                 format!("token {token} names expert {id} of {experts}"),
                             ));
                         }

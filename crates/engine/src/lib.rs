@@ -21,7 +21,9 @@ pub enum Error {
         vocab: usize,
     },
     /// More tokens than the plan has state for.
-    #[error("{tokens} tokens do not fit the context of {context}; raise --context, or shorten the input")]
+    #[error(
+        "{tokens} tokens do not fit the context of {context}; shorten the input, or raise --context if the model allows more"
+    )]
     Context {
         /// The sequence's length with the new tokens.
         tokens: usize,

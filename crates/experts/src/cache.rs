@@ -1,5 +1,6 @@
 //! Which experts are in memory.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forebay_device::{Error, Lease, Slot};
@@ -31,8 +32,8 @@ pub struct Cache {
     leases: Vec<Vec<Option<Lease>>>,
     /// Those in memory, less the expected ones.
     evictable: Vec<ExpertId>,
-    /// Read ahead for a bank that this step has yet to request.
-    expected: Vec<ExpertId>,
+    /// Kept or read ahead for a bank that this step has yet to request, with whether it had to be read.
+    expected: BTreeMap<ExpertId, bool>,
     free: Vec<Slot>,
     slots: usize,
     slot_bytes: usize,
@@ -64,7 +65,7 @@ impl Cache {
             counts: Counts::default(),
             leases: sizes.iter().map(|&size| vec![None; size]).collect(),
             evictable: Vec::new(),
-            expected: Vec::new(),
+            expected: BTreeMap::new(),
             free: Vec::new(),
             slots: 0,
             slot_bytes: Self::slot_bytes(&program),
@@ -120,16 +121,21 @@ impl Cache {
         }
     }
 
-    /// Starts to read experts that a later request of this step is sure to name.
+    /// Keeps, or starts to read, experts that a later request of this step is sure to name.
     pub fn expect(&mut self, bank: BankId, experts: &[u32]) {
-        for &expert in experts {
-            // The requests before it need slots too.
-            if self.expected.len() >= self.slots / 4 {
-                return;
-            }
-            let id = ExpertId { bank: bank.0, expert: expert as usize };
-            if self.lease(id).is_none() && !self.expected.contains(&id) && self.start_load(id, None) {
-                self.expected.push(id);
+        let ids = experts.iter().map(|&expert| ExpertId { bank: bank.0, expert: expert as usize });
+        // Those in memory come first, so that no read takes their slots.
+        for read in [false, true] {
+            for id in ids.clone() {
+                // The requests before this one need slots too.
+                if self.expected.len() >= self.slots / 4 {
+                    return;
+                }
+                let new = self.lease(id).is_none() == read && !self.expected.contains_key(&id);
+                if new && (!read || self.start_load(id, None)) {
+                    self.evictable.retain(|&other| other != id);
+                    self.expected.insert(id, read);
+                }
             }
         }
     }
@@ -145,10 +151,12 @@ impl Cache {
         Fetch::new(self, bank.0, ids, &early)
     }
 
+    /// Returns those that had to be read.
     fn release_expected(&mut self, which: impl Fn(ExpertId) -> bool) -> Vec<ExpertId> {
-        let released: Vec<_> = self.expected.extract_if(.., |id| which(*id)).collect();
-        self.evictable.extend(released.iter().filter(|id| self.leases[id.bank][id.expert].is_some()));
-        released
+        let released: Vec<_> = self.expected.extract_if(.., |&id, _| which(id)).collect();
+        let ids = released.iter().map(|&(id, _)| id);
+        self.evictable.extend(ids.filter(|id| self.leases[id.bank][id.expert].is_some()));
+        released.into_iter().filter_map(|(id, read)| read.then_some(id)).collect()
     }
 
     pub(crate) fn lease(&self, id: ExpertId) -> Option<&Lease> {
@@ -180,7 +188,7 @@ impl Cache {
         match outcome {
             Ok(lease) => {
                 self.leases[id.bank][id.expert] = Some(lease);
-                if !self.expected.contains(&id) {
+                if !self.expected.contains_key(&id) {
                     self.evictable.push(id);
                 }
                 Some((id, Ok(())))

@@ -115,6 +115,7 @@ pub struct Grouping {
 
 impl Scale {
     /// The size of one entry.
+    #[inline(always)]
     pub const fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -126,6 +127,7 @@ impl Scale {
 
 impl ScalePlane {
     /// The size of the scales that one row of `cols` weights uses.
+    #[inline(always)]
     pub const fn row_bytes(self, cols: usize) -> usize {
         cols.div_ceil(self.tile_cols) * self.scale.bytes()
     }
@@ -202,6 +204,7 @@ impl Format {
     }
 
     /// The weights and the bytes in the smallest whole unit of a row.
+    #[inline(always)]
     pub const fn unit(self) -> (usize, usize) {
         match self {
             Self::F32 | Self::I32 => (1, 4),
@@ -233,12 +236,14 @@ impl Format {
     }
 
     /// The size of a row of `cols` weights, less any scale plane.
+    #[inline(always)]
     pub const fn row_bytes(self, cols: usize) -> usize {
         let (weights, bytes) = self.unit();
         cols / weights * bytes
     }
 
     /// The grid of the scales, if they lie apart from the data.
+    #[inline(always)]
     pub const fn scale_plane(self) -> Option<ScalePlane> {
         let (scale, tile_rows, tile_cols) = match self {
             Self::Fp8(scale) => (scale, 128, 128),
@@ -259,6 +264,7 @@ impl Format {
     }
 
     /// The grouping, if weights are small integers times a scale and so allow integer dot products.
+    #[inline(always)]
     pub const fn grouping(self) -> Option<Grouping> {
         let (width, minimum) = match self {
             Self::F32 | Self::F16 | Self::Bf16 | Self::I32 | Self::I64 => return None,

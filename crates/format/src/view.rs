@@ -67,6 +67,12 @@ impl<'a> View<'a> {
         self.data
     }
 
+    /// The whole scale plane.
+    #[inline(always)]
+    pub fn scales(&self) -> &'a [u8] {
+        self.scales
+    }
+
     /// The stored bytes of a row.
     #[inline(always)]
     pub fn row_data(&self, row: usize) -> &'a [u8] {

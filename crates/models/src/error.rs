@@ -49,14 +49,6 @@ pub enum Error {
     /// The selection was made empty.
     #[error("--index-topk is 0, but must be at least 1")]
     EmptySelection,
-    /// A header could not be read a second time.
-    #[error("cannot read {}: {reason}", path.display())]
-    Read {
-        /// The file.
-        path: std::path::PathBuf,
-        /// What the system reported.
-        reason: std::io::Error,
-    },
     /// The model would silently run without one of its parts.
     #[error("the checkpoint has the tensor `{name}`, but {reason}")]
     ExtraTensor {

@@ -8,7 +8,34 @@ use crate::BankId;
 #[derive(Clone, Debug)]
 pub struct Table(pub Vec<Matrix>);
 
-/// How n-grams choose rows. The tensors hold integers.
+/// A short list of integers.
+#[derive(Clone, Debug)]
+pub enum Integers {
+    /// From the header, with the name of their key.
+    Known(String, Vec<i64>),
+    /// All values of a tensor.
+    Stored(Matrix),
+}
+
+impl Integers {
+    /// The key or tensor.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Known(key, _) => key,
+            Self::Stored(matrix) => &matrix.name,
+        }
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Known(_, values) => values.len(),
+            Self::Stored(matrix) => matrix.rows * matrix.cols,
+        }
+    }
+}
+
+/// How n-grams choose rows.
 ///
 /// For each `n` from 2 to the number of multipliers, the latest `n` token ids, newest first, are
 /// multiplied by them and combined by XOR. Each head of that `n` reads row
@@ -17,11 +44,11 @@ pub struct Table(pub Vec<Matrix>);
 #[derive(Clone, Debug)]
 pub struct NgramHash {
     /// One for each position of the longest n-gram.
-    pub multipliers: Matrix,
+    pub multipliers: Integers,
     /// One for each head: those of 2-grams first.
-    pub sizes: Matrix,
+    pub sizes: Integers,
     /// One for each head.
-    pub offsets: Matrix,
+    pub offsets: Integers,
     /// The token that ends a document.
     pub boundary: u32,
 }

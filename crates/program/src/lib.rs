@@ -10,7 +10,7 @@ mod scratch;
 
 pub use builder::{Builder, ShapeError};
 use forebay_format::Matrix;
-pub use input::{Input, NgramHash, Table};
+pub use input::{Input, Integers, NgramHash, Table};
 pub use op::*;
 pub use scratch::{Place, Scratch};
 

@@ -45,8 +45,8 @@ fn bank(count: usize, used: usize) -> Bank {
 }
 
 fn hash(longest: usize, sizes: usize, offsets: usize) -> NgramHash {
-    let [multipliers, sizes, offsets] =
-        [("m", longest), ("s", sizes), ("o", offsets)].map(|(name, len)| integers(name, 1, len));
+    let [multipliers, sizes, offsets] = [("m", longest), ("s", sizes), ("o", offsets)]
+        .map(|(name, len)| Integers::Stored(integers(name, 1, len)));
     NgramHash { multipliers, sizes, offsets, boundary: 0 }
 }
 
@@ -129,7 +129,9 @@ fn inputs() {
     refused("`m` has 1 value", |b, _| b.ngrams(table(), hash(1, 4, 4)));
     refused("`o` has 2 values, but `s` has 4", |b, _| b.ngrams(table(), hash(3, 4, 2)));
     refused("`s` has 5 values, which do not split into 2", |b, _| b.ngrams(table(), hash(3, 5, 5)));
-    refused("`s` is F32", |b, _| b.ngrams(table(), NgramHash { sizes: matrix("s", 1, 4), ..hash(3, 4, 4) }));
+    refused("`s` is F32", |b, _| {
+        b.ngrams(table(), NgramHash { sizes: Integers::Stored(matrix("s", 1, 4)), ..hash(3, 4, 4) })
+    });
     refused("boundary 10", |b, _| b.ngrams(table(), NgramHash { boundary: 10, ..hash(3, 4, 4) }));
     refused("not finite", |b, _| b.angles(&[f32::NAN], 0));
     refused("have 0 values", |b, _| b.angles(&[], 0));

@@ -5,27 +5,32 @@ use std::ops::Range;
 use forebay_device::reference::math::LANES;
 use forebay_format::{Format, Scale, View};
 
-use super::{Scratch, Task};
+use super::{AHEAD, Scratch, Task, spaced};
 use crate::float_room;
-use crate::simd::{Simd, compiled_for};
+use crate::simd::{Floats, Lanes, compiled_for};
 
-const ROWS: usize = 4;
+pub const ROWS: usize = 4;
 pub const TOKENS: usize = 3;
 
-/// A format whose rows the kernel reads as they are stored.
+/// The columns must be a multiple of this.
+pub const STEP: usize = 2 * LANES;
+
+/// A format whose rows are read as they are stored.
 trait Plain: Copy {
     const BYTES: usize;
     /// Columns over which [`Plain::factor`] is constant.
     const RUN: usize = usize::MAX;
 
+    /// The first or second eight of [`STEP`] weights.
+    ///
     /// # Safety
-    /// Eight weights are readable at `at`.
-    unsafe fn load<S: Simd>(s: S, at: *const u8) -> S::Eight;
+    /// All of them are readable at `at`.
+    unsafe fn load<S: Floats>(s: S, at: *const u8, half: usize, factor: f32) -> S::Eight;
 
-    /// What multiplies the loaded weights in a run of a row.
+    /// What multiplies the weights in a run of a row.
     #[inline(always)]
-    fn factor(self, _weight: &View, _row: usize, _run: usize) -> Option<f32> {
-        None
+    fn factor(self, _weight: &View, _row: usize, _run: usize) -> f32 {
+        1.0
     }
 }
 
@@ -38,9 +43,9 @@ macro_rules! plain {
             const BYTES: usize = $bytes;
 
             #[inline(always)]
-            unsafe fn load<S: Simd>(s: S, at: *const u8) -> S::Eight {
+            unsafe fn load<S: Floats>(s: S, at: *const u8, half: usize, _: f32) -> S::Eight {
                 // SAFETY: the caller vouches for the bytes.
-                unsafe { s.$load(at) }
+                unsafe { s.$load(at.add(half * LANES * $bytes)) }
             }
         }
     };
@@ -50,69 +55,155 @@ plain!(F32, 4, load8_f32);
 plain!(F16, 2, load8_f16);
 plain!(Bf16, 2, load8_bf16);
 
+/// With the type of its tiles' scales, or with one factor for the whole matrix.
 #[derive(Clone, Copy)]
-struct Fp8(Scale);
+struct Fp8(Option<Scale>);
 
 impl Plain for Fp8 {
     const BYTES: usize = 1;
     const RUN: usize = 128;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(s: S, at: *const u8) -> S::Eight {
+    unsafe fn load<S: Floats>(s: S, at: *const u8, half: usize, factor: f32) -> S::Eight {
         // SAFETY: the caller vouches for the bytes.
-        unsafe { s.load8_e4m3(at) }
+        s.mul8(unsafe { s.load16_e4m3(at) }[half], s.splat8(factor))
     }
 
     #[inline(always)]
-    fn factor(self, weight: &View, row: usize, run: usize) -> Option<f32> {
-        Some(self.0.read(weight.row_scales(row), run) * 256.0)
+    fn factor(self, weight: &View, row: usize, run: usize) -> f32 {
+        let Some(scale) = self.0 else { return weight.factor() * 256.0 };
+        // The tiles are square.
+        scale.read(weight.scales(), row / Self::RUN * weight.cols().div_ceil(Self::RUN) + run) * 256.0
     }
 }
 
-/// The task's columns must be a multiple of [`LANES`].
-pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
+pub fn multiply<S: Floats>(s: S, task: &Task, scratch: &mut Scratch) {
     let (weight, rows) = (&task.weight, task.rows.clone());
-    match weight.format() {
-        Format::F32 => panel(s, F32, task, weight, rows, 0),
-        Format::F16 => panel(s, F16, task, weight, rows, 0),
-        Format::Bf16 => panel(s, Bf16, task, weight, rows, 0),
-        Format::Fp8(scale) if task.tokens.len() <= TOKENS => panel(s, Fp8(scale), task, weight, rows, 0),
-        // Decoding costs more than the products of a tile, so all tokens share it.
-        _ => {
-            let cols = weight.cols();
+    assert!(weight.cols().is_multiple_of(STEP));
+    let fp8 = match weight.format() {
+        Format::F32 => return panel(s, F32, task, weight, rows, 0),
+        Format::F16 => return panel(s, F16, task, weight, rows, 0),
+        Format::Bf16 => return panel(s, Bf16, task, weight, rows, 0),
+        Format::Fp8(scale) => Some(Fp8(Some(scale))),
+        Format::Fp8Whole(_) => Some(Fp8(None)),
+        _ => None,
+    };
+    if let (Some(fp8), 1) = (fp8, task.tokens.len()) {
+        return compiled_for!(s, lone(s, fp8, task, weight, rows, 0));
+    }
+    // Decoding costs more than the products of a tile, so all tokens share it.
+    let cols = weight.cols();
+    for first in rows.clone().step_by(ROWS) {
+        let count = ROWS.min(rows.end - first);
+        let decoded = float_room(&mut scratch.decoded, count * cols);
+        compiled_for!(s, {
+            for (row, out) in (first..).zip(decoded.chunks_exact_mut(cols)) {
+                let data = weight.row_data(row);
+                (0..data.len())
+                    .step_by(64)
+                    .for_each(|at| s.prefetch(data.as_ptr().wrapping_add(data.len() + at)));
+                match fp8 {
+                    Some(fp8) => widen(s, fp8, weight, row, out),
+                    None => weight.decode_row(row, out),
+                }
+            }
+        });
+        let decoded = View::new(Format::F32, count, cols, bytemuck::cast_slice(decoded), &[]);
+        panel(s, F32, task, &decoded, 0..count, first);
+    }
+}
 
-            for first in rows.clone().step_by(ROWS) {
-                let count = ROWS.min(rows.end - first);
-                let decoded = float_room(&mut scratch.decoded, count * cols);
-                compiled_for!(s, {
-                    for (row, out) in decoded.chunks_exact_mut(cols).enumerate() {
-                        weight.decode_row(first + row, out);
-                    }
-                });
-                let decoded = View::new(Format::F32, count, cols, bytemuck::cast_slice(decoded), &[]);
-                panel(s, F32, task, &decoded, 0..count, first);
+#[inline(always)]
+fn widen<S: Floats>(s: S, format: Fp8, weight: &View, row: usize, out: &mut [f32]) {
+    for (run, (data, out)) in weight.row_data(row).chunks(Fp8::RUN).zip(out.chunks_mut(Fp8::RUN)).enumerate()
+    {
+        let factor = format.factor(weight, row, run);
+        for (data, out) in data.as_chunks::<STEP>().0.iter().zip(out.as_chunks_mut::<STEP>().0) {
+            for half in 0..2 {
+                // SAFETY: both arrays have a whole step.
+                unsafe {
+                    s.store8(out.as_mut_ptr().add(half * LANES), Fp8::load(s, data.as_ptr(), half, factor))
+                };
             }
         }
     }
 }
 
-/// Multiplies rows of `weight`, whose row 0 is the task's row `base`.
-fn panel<S: Simd, P: Plain>(s: S, format: P, task: &Task, weight: &View, rows: Range<usize>, base: usize) {
-    assert!(weight.cols().is_multiple_of(LANES) && weight.format().row_bytes(1) == P::BYTES);
+/// Multiplies rows of `weight`, which has no factors, and whose row 0 is the task's row `base`.
+fn panel<S: Floats, P: Plain>(s: S, format: P, task: &Task, weight: &View, rows: Range<usize>, base: usize) {
+    assert_eq!(weight.format().row_bytes(1), P::BYTES);
     for token in (0..task.tokens.len()).step_by(TOKENS) {
         let rows = rows.clone();
         match task.tokens.len() - token {
-            1 => compiled_for!(s, tiles::<S, P, 1>(s, format, task, weight, rows, base, token)),
-            2 => compiled_for!(s, tiles::<S, P, 2>(s, format, task, weight, rows, base, token)),
-            _ => compiled_for!(s, tiles::<S, P, TOKENS>(s, format, task, weight, rows, base, token)),
+            1 if token == 0 => compiled_for!(s, lone(s, format, task, weight, rows, base)),
+            1 => compiled_for!(s, tiles::<S, P, 1>(s, task, weight, rows, base, token)),
+            2 => compiled_for!(s, tiles::<S, P, 2>(s, task, weight, rows, base, token)),
+            _ => compiled_for!(s, tiles::<S, P, TOKENS>(s, task, weight, rows, base, token)),
         }
     }
 }
 
 #[inline(always)]
-fn tiles<S: Simd, P: Plain, const T: usize>(
+fn lone<S: Floats, P: Plain>(s: S, format: P, task: &Task, weight: &View, rows: Range<usize>, base: usize) {
+    let (cols, x) = (weight.cols(), task.input(0).as_chunks::<STEP>().0);
+    for tile in spaced(rows, ROWS) {
+        let data = tile.lanes(weight.data(), cols * P::BYTES, ROWS);
+        let (mut sums, mut at) = ([s.splat8(0.0); ROWS], 0);
+        for (run, x) in x.chunks(P::RUN / STEP).enumerate() {
+            let mut factors = [1.0; ROWS];
+            for (r, factor) in factors.iter_mut().enumerate() {
+                *factor = format.factor(weight, tile.row(r), run);
+            }
+            let lines = x.chunks_exact(64 / P::BYTES / STEP);
+            let rest = lines.remainder();
+            for line in lines {
+                (0..ROWS).for_each(|r| s.prefetch(data.at(r, at + AHEAD)));
+                // SAFETY: each row has as many weights of `P::BYTES` as the input has entries.
+                at = unsafe { add_steps::<S, P>(s, data, at, factors, line, &mut sums) };
+            }
+            // SAFETY: as above.
+            at = unsafe { add_steps::<S, P>(s, data, at, factors, rest, &mut sums) };
+        }
+        for (r, total) in s.totals8(sums).into_iter().enumerate() {
+            task.write(0, base + tile.row(r), &[total]);
+        }
+    }
+}
+
+/// Returns the byte after those that it used.
+///
+/// # Safety
+/// Each row has a weight for each input, from byte `at` on.
+#[inline(always)]
+unsafe fn add_steps<S: Floats, P: Plain>(
     s: S,
-    format: P,
+    rows: Lanes,
+    mut at: usize,
+    factors: [f32; ROWS],
+    x: &[[f32; STEP]],
+    sums: &mut [S::Eight; ROWS],
+) -> usize {
+    for x in x {
+        for r in 0..ROWS {
+            for half in 0..2 {
+                // SAFETY: by the contract, and the array has a whole step.
+                let (weights, x) = unsafe {
+                    (
+                        P::load(s, rows.at(r, at), half, factors[r]),
+                        s.load8_f32(x[half * LANES..].as_ptr().cast()),
+                    )
+                };
+                sums[r] = s.settle8(s.fma8(weights, x, sums[r]));
+            }
+        }
+        at += STEP * P::BYTES;
+    }
+    at
+}
+
+#[inline(always)]
+fn tiles<S: Floats, P: Plain, const T: usize>(
+    s: S,
     task: &Task,
     weight: &View,
     rows: Range<usize>,
@@ -124,37 +215,28 @@ fn tiles<S: Simd, P: Plain, const T: usize>(
     for first in rows.clone().step_by(ROWS) {
         let count = ROWS.min(rows.end - first);
         // Spare rows repeat the last one.
-        let row = |r: usize| first + r.min(count - 1);
         let data: [*const u8; ROWS] =
-            std::array::from_fn(|r| weight.data()[row(r) * cols * P::BYTES..].as_ptr());
+            std::array::from_fn(|r| weight.data()[(first + r.min(count - 1)) * cols * P::BYTES..].as_ptr());
         let ahead = data[0].wrapping_add(ROWS * cols * P::BYTES);
         let mut sums = [[s.splat8(0.0); ROWS]; T];
-        for (run, start) in (0..cols).step_by(P::RUN).enumerate() {
-            let mut factors = [None; ROWS];
-            for (r, factor) in factors.iter_mut().enumerate() {
-                *factor = format.factor(weight, row(r), run);
+        for col in (0..cols / STEP).map(|step| step * STEP) {
+            for line in 0..ROWS * STEP * P::BYTES / 64 {
+                s.prefetch(ahead.wrapping_add(col * ROWS * P::BYTES + line * 64));
             }
-            for step in 0..P::RUN.min(cols - start) / LANES {
-                let col = start + step * LANES;
-                for line in 0..(ROWS * LANES * P::BYTES).div_ceil(64) {
-                    s.prefetch(ahead.wrapping_add(col * ROWS * P::BYTES + line * 64));
-                }
+            unrolled!(for half in [0, 1] {
                 let mut inputs = [s.splat8(0.0); T];
                 for t in 0..T {
-                    // SAFETY: each input has `cols` entries, a multiple of eight.
-                    inputs[t] = unsafe { s.load8_f32(x[t].as_ptr().add(col).cast()) };
+                    // SAFETY: each input has `cols` entries.
+                    inputs[t] = unsafe { s.load8_f32(x[t].as_ptr().add(col + half * LANES).cast()) };
                 }
                 for r in 0..ROWS {
                     // SAFETY: each row has `cols` weights of `P::BYTES`.
-                    let mut weights = unsafe { P::load(s, data[r].add(col * P::BYTES)) };
-                    if let Some(factor) = factors[r] {
-                        weights = s.mul8(weights, s.splat8(factor));
-                    }
+                    let weights = unsafe { P::load(s, data[r].add(col * P::BYTES), half, 1.0) };
                     for t in 0..T {
-                        sums[t][r] = s.fma8(weights, inputs[t], sums[t][r]);
+                        sums[t][r] = s.settle8(s.fma8(weights, inputs[t], sums[t][r]));
                     }
                 }
-            }
+            });
         }
         let mut totals = [[0.0; ROWS]; T];
         for t in 0..T {

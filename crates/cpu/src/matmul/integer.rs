@@ -1,15 +1,19 @@
-//! Integer weights times rounded activations: one kernel for every format and token count.
+//! Integer weights times rounded activations, for every format.
 //!
-//! A block of each of a tile's rows is decoded into registers once, and then meets all tokens.
+//! A lone token meets each block while it is still in registers. Several tokens share a decoded chunk.
 
 use std::marker::PhantomData;
 
 use forebay_device::reference::matmul::CHUNK;
-use forebay_format::{BLOCK, Format, Grouping};
+use forebay_format::{BLOCK, Format, Grouping, View};
 
 use super::decoders::{self, Blocks, Decoder, Sink, Tile};
-use super::{MOST_TOKENS, Scratch, Task};
-use crate::simd::{MOST_LANES, Simd, compiled_for};
+use super::{AHEAD, MOST_TOKENS, Rows, Scratch, Task, scalar_integer, spaced};
+use crate::simd::{Lanes, MOST_LANES, Simd, compiled_for};
+
+/// Tiles of rows, and tokens, that the kernel for several tokens holds sums for.
+pub const TILES: usize = 2;
+pub const TOKENS: usize = 4;
 
 /// A block of rounded activations, as the kernel reads it.
 #[derive(Clone, Copy, Default)]
@@ -22,6 +26,9 @@ pub struct Prepared {
 }
 
 pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
+    if task.weight.rows() < TILES * S::LANES {
+        return compiled_for!(s, scalar_integer(task, scratch));
+    }
     macro_rules! decoders {
         ($($format:ident)*) => {
             match task.weight.format() {
@@ -40,10 +47,10 @@ fn run<S: Simd, D: Decoder>(s: S, task: &Task, scratch: &mut Scratch) {
     if scratch.needs(task) {
         compiled_for!(s, prepare::<S, D>(s, task, &mut scratch.prepared));
     }
-    // With one token known at compile time, its sums stay in registers.
+    assert_eq!(task.weight.format(), D::FORMAT);
     match task.tokens.len() {
-        1 => compiled_for!(s, tiles::<S, D, 1>(s, task, &scratch.prepared, 1)),
-        tokens => compiled_for!(s, tiles::<S, D, MOST_TOKENS>(s, task, &scratch.prepared, tokens)),
+        1 => compiled_for!(s, lone::<S, D>(s, task, &scratch.prepared)),
+        _ => several::<S, D>(s, task, &scratch.prepared),
     }
 }
 
@@ -52,13 +59,15 @@ fn grouping<D: Decoder>() -> Grouping {
     const { D::FORMAT.grouping().unwrap() }
 }
 
-/// Rounds the task's inputs, as `[block][token]`.
+/// Rounds the task's inputs, in the order of use: by chunk, group of tokens, block and token.
 #[inline(always)]
 fn prepare<S: Simd, D: Decoder>(s: S, task: &Task, prepared: &mut Vec<Prepared>) {
     let tokens = task.tokens.len();
-    let len = task.weight.cols() / BLOCK * tokens;
-    prepared.resize(len.max(prepared.len()), Prepared::default());
+    let blocks = task.weight.cols() / BLOCK;
+    prepared.resize(prepared.len().max(blocks * tokens), Prepared::default());
     for token in 0..tokens {
+        let group = if token < tokens - tokens % TOKENS { TOKENS } else { 1 };
+        let lead = token - token % group;
         for (block, x) in task.input(token).as_chunks().0.iter().enumerate() {
             let x = s.round(x, D::EVENS_FIRST);
             let [first, second] = x.sums;
@@ -72,86 +81,227 @@ fn prepare<S: Simd, D: Decoder>(s: S, task: &Task, prepared: &mut Vec<Prepared>)
                     false => s.correction(D::CODING, sums),
                 };
             }
-            prepared[block * tokens + token] = Prepared { codes: x.codes, scale: x.scale, extra };
+            let chunk = block - block % CHUNK;
+            let index =
+                chunk * tokens + lead * CHUNK.min(blocks - chunk) + block % CHUNK * group + token - lead;
+            prepared[index] = Prepared { codes: x.codes, scale: x.scale, extra };
         }
     }
 }
 
-/// Adds each block's terms to every token's sum for the chunk.
-struct Terms<'a, S: Simd, D> {
+/// Adds one block's terms to the sums of `R` tiles for `T` tokens.
+#[inline(always)]
+fn add_terms<S: Simd, D: Decoder, const R: usize, const T: usize>(
     s: S,
-    x: &'a [Prepared],
-    sums: &'a mut [S::F],
-    /// Walks through the next tile, which directly follows this one, at the pace of this one.
-    ahead: *const u8,
-    decoder: PhantomData<D>,
+    blocks: [&Blocks<S>; R],
+    x: [&Prepared; T],
+    sums: &mut [[S::F; R]; T],
+) {
+    add_group::<S, D, R, T>(s, blocks, x, 0, sums);
+    if grouping::<D>().width < BLOCK {
+        add_group::<S, D, R, T>(s, blocks, x, 1, sums);
+    }
 }
 
-impl<S: Simd, D: Decoder> Sink<S> for Terms<'_, S, D> {
-    #[inline(always)]
-    fn take(&mut self, blocks: &Blocks<S>) {
-        let s = self.s;
-        let step = const { D::FORMAT.row_bytes(CHUNK * BLOCK) * S::LANES / CHUNK };
-        for line in 0..step.div_ceil(64) {
-            s.prefetch(self.ahead.wrapping_add(line * 64));
-        }
-        self.ahead = self.ahead.wrapping_add(step);
-
-        let Grouping { width, minimum } = grouping::<D>();
-        let x;
-        (x, self.x) = self.x.split_at(self.sums.len());
-        for (sum, x) in self.sums.iter_mut().zip(x) {
-            for group in 0..BLOCK / width {
-                let codes = &blocks.codes[group * width / 4..][..width / 4];
-                let dot = s.dot(D::CODING, codes, &x.codes[group * width..][..width], x.extra[group]);
-                *sum = s.fma(s.convert(dot), s.mul(blocks.scales[group], s.splat(x.scale)), *sum);
-                if minimum {
-                    *sum = s.fma(blocks.minimums[group], s.splat(f32::from_bits(x.extra[group])), *sum);
-                }
+#[inline(always)]
+fn add_group<S: Simd, D: Decoder, const R: usize, const T: usize>(
+    s: S,
+    blocks: [&Blocks<S>; R],
+    x: [&Prepared; T],
+    group: usize,
+    sums: &mut [[S::F; R]; T],
+) {
+    let Grouping { width, minimum } = grouping::<D>();
+    let (mut codes, mut inputs, mut extras) = ([&[][..]; R], [&[][..]; T], [0; T]);
+    for r in 0..R {
+        codes[r] = &blocks[r].codes[group * width / 4..][..width / 4];
+    }
+    for t in 0..T {
+        (inputs[t], extras[t]) = (&x[t].codes[group * width..][..width], x[t].extra[group]);
+    }
+    let dots = s.dots(D::CODING, codes, inputs, extras);
+    for t in 0..T {
+        for r in 0..R {
+            let (sum, scale) = (&mut sums[t][r], s.mul(blocks[r].scales[group], s.splat(x[t].scale)));
+            *sum = s.fma(s.convert(dots[t][r]), scale, *sum);
+            if minimum {
+                *sum = s.fma(blocks[r].minimums[group], s.splat(f32::from_bits(extras[t])), *sum);
             }
         }
     }
 }
 
 #[inline(always)]
-fn tiles<S: Simd, D: Decoder, const ROOM: usize>(s: S, task: &Task, x: &[Prepared], tokens: usize) {
-    let weight = task.weight;
-    assert_eq!(weight.format(), D::FORMAT);
-    let blocks = weight.cols() / BLOCK;
-    let (sums, totals) = (&mut [s.splat(0.0); ROOM][..tokens], &mut [s.splat(0.0); ROOM][..tokens]);
-    for first in task.rows.clone().step_by(S::LANES) {
-        let rows = S::LANES.min(task.rows.end - first);
-        let nowhere = [std::ptr::null(); MOST_LANES];
-        let mut tile = Tile { data: nowhere, scales: nowhere, factor: weight.factor() };
-        for lane in 0..S::LANES {
-            // Spare lanes repeat the last row.
-            let row = first + lane.min(rows - 1);
-            tile.data[lane] = weight.data()[row * D::FORMAT.row_bytes(weight.cols())..].as_ptr();
-            if const { D::FORMAT.scale_plane().is_some() } {
-                tile.scales[lane] = weight.row_scales(row).as_ptr();
-                let len = weight.row_scales(row).len();
-                (0..len)
-                    .step_by(64)
-                    .for_each(|at| s.prefetch(tile.scales[lane].wrapping_add(S::LANES * len + at)));
+fn tile<S: Simd, D: Decoder>(weight: &View, rows: Rows) -> Tile {
+    let data = rows.lanes(weight.data(), D::FORMAT.row_bytes(weight.cols()), S::LANES);
+    let scales = match const { D::FORMAT.scale_plane() } {
+        Some(plane) => rows.lanes(weight.scales(), plane.row_bytes(weight.cols()), S::LANES),
+        None => data,
+    };
+    Tile { data, scales, factor: weight.factor() }
+}
+
+#[inline(always)]
+fn lanes<S: Simd>(s: S, vector: S::F) -> [f32; MOST_LANES] {
+    let mut lanes = [0.0; MOST_LANES];
+    // SAFETY: the array holds a vector.
+    unsafe { s.store(lanes.as_mut_ptr(), vector) };
+    lanes
+}
+
+/// One token's sum for a chunk.
+struct Sum<'a, S: Simd, D> {
+    s: S,
+    x: &'a [Prepared],
+    sum: [[S::F; 1]; 1],
+    /// Each block prefetches a chunk's worth for its share of the lanes.
+    ahead: Lanes,
+    decoder: PhantomData<D>,
+}
+
+impl<S: Simd, D: Decoder> Sink<S> for Sum<'_, S, D> {
+    #[inline(always)]
+    fn take(&mut self, index: usize, blocks: &Blocks<S>) {
+        for lane in index * S::LANES / CHUNK..(index + 1) * S::LANES / CHUNK {
+            for line in 0..const { D::FORMAT.row_bytes(CHUNK * BLOCK).div_ceil(64) } {
+                self.s.prefetch(self.ahead.at(lane, line * 64));
             }
         }
-        let ahead = tile.data[0].wrapping_add(S::LANES * D::FORMAT.row_bytes(weight.cols()));
-        let mut terms = Terms::<S, D> { s, x, sums, ahead, decoder: PhantomData };
-        for chunk in (0..blocks).step_by(CHUNK) {
-            // SAFETY: the view has `D`'s format and whole units, and the tile points at its rows.
-            unsafe { D::chunk(s, &tile, chunk..blocks.min(chunk + CHUNK), &mut terms) };
-            for (total, sum) in totals.iter_mut().zip(terms.sums.iter_mut()) {
-                *total = s.add(*total, std::mem::replace(sum, s.splat(0.0)));
+        add_terms::<S, D, 1, 1>(self.s, [blocks], [&self.x[index]], &mut self.sum);
+    }
+}
+
+/// The blocks in the chunk that begins at block `start`. The compiler sees when it is a constant.
+#[inline(always)]
+fn chunk_len<D: Decoder>(start: usize, blocks: usize) -> usize {
+    if D::FORMAT.unit().0 == CHUNK * BLOCK { CHUNK } else { CHUNK.min(blocks - start) }
+}
+
+#[inline(always)]
+fn lone<S: Simd, D: Decoder>(s: S, task: &Task, x: &[Prepared]) {
+    let blocks = task.weight.cols() / BLOCK;
+    for rows in spaced(task.rows.clone(), S::LANES) {
+        let tile = tile::<S, D>(&task.weight, rows);
+        let mut total = s.splat(0.0);
+        for start in (0..blocks).step_by(CHUNK) {
+            let ahead =
+                Lanes { first: tile.data.at(0, D::FORMAT.row_bytes(start * BLOCK) + AHEAD), ..tile.data };
+            if let Some(plane) = D::FORMAT.scale_plane()
+                && let at = plane.row_bytes(start * BLOCK)
+                && at % 64 == 0
+            {
+                (0..S::LANES).for_each(|lane| s.prefetch(tile.scales.at(lane, at + 128)));
             }
+            let x = &x[start..][..chunk_len::<D>(start, blocks)];
+            let mut sum = Sum::<S, D> { s, x, ahead, sum: [[s.splat(0.0)]], decoder: PhantomData };
+            // SAFETY: `run` checked the format, a view has whole units, and `tile` checked its rows.
+            unsafe { D::chunk(s, &tile, start..start + x.len(), &mut sum) };
+            total = s.add(total, sum.sum[0][0]);
         }
-        for (token, total) in totals.iter_mut().enumerate() {
-            let mut lanes = [0.0; MOST_LANES];
-            // SAFETY: the array holds a vector.
-            unsafe { s.store(lanes.as_mut_ptr(), std::mem::replace(total, s.splat(0.0))) };
-            match rows == S::LANES {
-                true => task.write(token, first, &lanes[..S::LANES]),
-                false => task.write(token, first, &lanes[..rows]),
+        for (lane, &total) in lanes(s, total)[..S::LANES].iter().enumerate() {
+            task.write(0, rows.row(lane), &[total]);
+        }
+    }
+}
+
+/// One tile's place in a decoded chunk.
+struct Column<'a, S: Simd, D> {
+    panel: &'a mut [[Blocks<S>; TILES]; CHUNK],
+    tile: usize,
+    decoder: PhantomData<D>,
+}
+
+impl<S: Simd, D: Decoder> Sink<S> for Column<'_, S, D> {
+    #[inline(always)]
+    fn take(&mut self, index: usize, blocks: &Blocks<S>) {
+        let stored = &mut self.panel[index][self.tile];
+        stored.codes = blocks.codes;
+        for group in 0..BLOCK / grouping::<D>().width {
+            stored.scales[group] = blocks.scales[group];
+            if grouping::<D>().minimum {
+                stored.minimums[group] = blocks.minimums[group];
             }
         }
     }
+}
+
+/// Each of its parts is compiled as a function of its own, so that each has all the registers.
+fn several<S: Simd, D: Decoder>(s: S, task: &Task, x: &[Prepared]) {
+    compiled_for!(s, {
+        let (weight, tokens, zero) = (&task.weight, task.tokens.len(), s.splat(0.0));
+        let (blocks, height) = (weight.cols() / BLOCK, TILES * S::LANES);
+        let mut panel = [[Blocks::scaled([s.splat_bits(0); 8], zero); TILES]; CHUNK];
+        let totals = &mut [[zero; TILES]; MOST_TOKENS][..tokens];
+        // The next rows follow these, and are fetched at the pace at which these are used.
+        let lines =
+            (height * D::FORMAT.row_bytes(CHUNK * BLOCK)).div_ceil(64 * (tokens / TOKENS + tokens % TOKENS));
+        for wanted in task.rows.clone().step_by(height) {
+            // The last rows of the matrix are computed with some that came before.
+            let first = wanted.min(weight.rows() - height);
+            let next =
+                weight.data().as_ptr().wrapping_add((first + height) * D::FORMAT.row_bytes(weight.cols()));
+            (0..tokens).for_each(|token| s.prefetch(task.destination(token, wanted)));
+            for start in (0..blocks).step_by(CHUNK) {
+                for index in 0..TILES {
+                    let tile = tile::<S, D>(weight, Rows { first: first + index * S::LANES, spacing: 1 });
+                    let panel = &mut panel;
+                    compiled_for!(s, {
+                        let column = &mut Column::<S, D> { panel, tile: index, decoder: PhantomData };
+                        // SAFETY: as in `lone`.
+                        unsafe {
+                            D::chunk(s, &{ tile }, start..start + chunk_len::<D>(start, blocks), column)
+                        }
+                    });
+                }
+                let panel = &panel[..chunk_len::<D>(start, blocks)];
+                let mut ahead = next.wrapping_add(height * D::FORMAT.row_bytes(start * BLOCK));
+                let mut prefetch = || {
+                    (0..lines).for_each(|line| s.prefetch(ahead.wrapping_add(line * 64)));
+                    ahead = ahead.wrapping_add(lines * 64);
+                };
+                let (grouped, rest) = totals.as_chunks_mut::<TOKENS>();
+                let mut x = &x[start * tokens..];
+                for totals in grouped {
+                    prefetch();
+                    x = add_chunk::<S, D, TOKENS>(s, panel, x, totals);
+                }
+                for totals in rest {
+                    prefetch();
+                    x = add_chunk::<S, D, 1>(s, panel, x, std::array::from_mut(totals));
+                }
+            }
+            let kept = wanted - first..height.min(task.rows.end - first);
+            for (token, totals) in totals.iter_mut().enumerate() {
+                let mut results = [0.0; TILES * MOST_LANES];
+                for (total, results) in totals.iter_mut().zip(results.chunks_exact_mut(S::LANES)) {
+                    results.copy_from_slice(&lanes(s, std::mem::replace(total, zero))[..S::LANES]);
+                }
+                match kept.len() == height {
+                    true => task.write(token, wanted, &results[..height]),
+                    false => task.write(token, wanted, &results[kept.clone()]),
+                }
+            }
+        }
+    });
+}
+
+/// Returns the inputs after those that it used.
+#[inline(always)]
+fn add_chunk<'a, S: Simd, D: Decoder, const T: usize>(
+    s: S,
+    panel: &[[Blocks<S>; TILES]],
+    x: &'a [Prepared],
+    totals: &mut [[S::F; TILES]; T],
+) -> &'a [Prepared] {
+    let (x, rest) = x.split_at(T * panel.len());
+    compiled_for!(s, {
+        let mut sums = [[s.splat(0.0); TILES]; T];
+        for (blocks, x) in panel.iter().zip(x.as_chunks::<T>().0) {
+            add_terms::<S, D, TILES, T>(s, blocks.each_ref(), x.each_ref(), &mut sums);
+        }
+        for (total, &sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *total = s.add(*total, sum);
+        }
+    });
+    rest
 }

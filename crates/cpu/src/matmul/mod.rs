@@ -7,12 +7,12 @@ mod integer;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_device::reference::math::{LANES, dot};
+use forebay_device::reference::math::dot;
 use forebay_device::reference::matmul::{Rounded, integer_dot, round};
 use forebay_format::{BLOCK, Format, View};
 
 use crate::pool::Parted;
-use crate::simd::{Isa, MOST_LANES, with_simd};
+use crate::simd::{Isa, Lanes, MOST_LANES, Simd, with_simd};
 use crate::{Threads, float_room};
 
 /// Tokens that meet a decoded block. More would amortise decoding no further.
@@ -21,8 +21,52 @@ const MOST_TOKENS: usize = 48;
 /// A task's inputs should stay in the second-level cache.
 const INPUT_BYTES: usize = 224 << 10;
 
-/// Weights in a task: enough to hide its fixed costs, and few enough to balance threads.
+/// Weights in a task of several tokens: enough to hide its fixed costs, and few enough to balance threads.
 const TASK_BYTES: usize = 32 << 10;
+
+/// Weights in a task of a lone token, which are read as [`spaced`] streams that should be long.
+const STREAMED_BYTES: usize = 256 << 10;
+
+/// How far each stream is prefetched. The processor's own prefetcher runs ahead of this; further
+/// distances, and bursts, fill the first-level cache's miss buffers and stall the core.
+const AHEAD: usize = 512;
+
+/// A row for each lane.
+#[derive(Clone, Copy)]
+struct Rows {
+    first: usize,
+    spacing: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    fn row(self, lane: usize) -> usize {
+        self.first + lane * self.spacing
+    }
+
+    /// Checks that `count` of them lie in a plane whose rows are `len` bytes.
+    #[inline(always)]
+    fn lanes(self, plane: &[u8], len: usize, count: usize) -> Lanes {
+        Lanes {
+            first: plane[self.first * len..(self.row(count - 1) + 1) * len].as_ptr(),
+            stride: self.spacing * len,
+        }
+    }
+}
+
+/// Deals rows to lanes in runs, so that each lane reads one long stream. Each row that is left over
+/// gets all lanes.
+///
+/// A lone token is bound by memory, and a core reads several distant streams about a third faster
+/// than it reads one.
+#[inline(always)]
+fn spaced(rows: Range<usize>, lanes: usize) -> impl Iterator<Item = Rows> {
+    let spacing = rows.len() / lanes;
+    (0..spacing + rows.len() % lanes).map(move |step| match step < spacing {
+        true => Rows { first: rows.start + step, spacing },
+        false => Rows { first: rows.start + step + (lanes - 1) * spacing, spacing: 0 },
+    })
+}
 
 /// Where each token's row begins in a buffer.
 #[derive(Clone, Copy)]
@@ -80,11 +124,22 @@ impl<'a> Task<'a> {
     }
 
     #[inline(always)]
+    fn offset(&self, token: usize, row: usize) -> usize {
+        self.product.outputs.offset(self.tokens.start + token) + row - self.product.rows.start
+    }
+
+    /// Where a result will go, for prefetching.
+    #[inline(always)]
+    fn destination(&self, token: usize, row: usize) -> *const u8 {
+        self.out.address(self.offset(token, row))
+    }
+
+    #[inline(always)]
     fn write(&self, token: usize, row: usize, values: &[f32]) {
         debug_assert!(
             token < self.tokens.len() && self.rows.start <= row && row + values.len() <= self.rows.end
         );
-        let start = self.product.outputs.offset(self.tokens.start + token) + row - self.product.rows.start;
+        let start = self.offset(token, row);
         // SAFETY: tasks of a product differ in rows or tokens, and `multiply`'s caller keeps
         // products and tokens apart.
         unsafe { self.out.part(start..start + values.len()) }.copy_from_slice(values);
@@ -145,11 +200,28 @@ pub unsafe fn multiply(
         let integer = round && format.grouping().is_some();
         let tokens = if integer {
             let most = (INPUT_BYTES / (cols / BLOCK * size_of::<integer::Prepared>())).clamp(1, MOST_TOKENS);
-            product.tokens.div_ceil(product.tokens.div_ceil(most).max(1)).max(1)
+            product
+                .tokens
+                .div_ceil(product.tokens.div_ceil(most).max(1))
+                .max(1)
+                .next_multiple_of(integer::TOKENS)
         } else {
             (INPUT_BYTES / (cols * size_of::<f32>())).clamp(1, MOST_TOKENS).next_multiple_of(float::TOKENS)
         };
-        let rows = TASK_BYTES.div_ceil(format.row_bytes(cols)).next_multiple_of(MOST_LANES);
+        let bytes = format.row_bytes(cols) * product.rows.len();
+        let strips = match product.tokens {
+            // A product on its own is shared out evenly, since one of these tasks is long.
+            1 if products.len() < threads.threads() => {
+                bytes.div_ceil(STREAMED_BYTES).next_multiple_of(threads.threads())
+            }
+            1 => bytes.div_ceil(STREAMED_BYTES),
+            _ => bytes.div_ceil(TASK_BYTES),
+        };
+        let rows = product.rows.len().div_ceil(strips).next_multiple_of(if integer {
+            integer::TILES * MOST_LANES
+        } else {
+            float::ROWS
+        });
         let strips = product.rows.len().div_ceil(rows);
         let same_inputs = match index.checked_sub(1) {
             Some(before) if products[before].has_inputs_of(product) => cuts[before].same_inputs,
@@ -177,8 +249,10 @@ pub unsafe fn multiply(
         let scratch = &mut local.matmul;
         match cut.integer {
             true => with_simd!(isa, |s| integer::multiply(s, &task, scratch), scalar_integer(&task, scratch)),
-            false if !task.weight.cols().is_multiple_of(LANES) => scalar_float(&task, scratch),
-            false => with_simd!(isa, |s| float::multiply(s, &task, scratch), scalar_float(&task, scratch)),
+            false if !task.weight.cols().is_multiple_of(float::STEP) => scalar_float(&task, scratch),
+            false => {
+                with_simd!(isa, |s| float::multiply(s.floats(), &task, scratch), scalar_float(&task, scratch))
+            }
         }
     });
 }
@@ -187,12 +261,20 @@ impl Product<'_> {
     fn has_inputs_of(&self, other: &Self) -> bool {
         let identity = |product: &Self| {
             let Lines { start, stride, lines } = product.inputs;
-            (start, stride, lines.map(<[u32]>::as_ptr), product.tokens, product.weight.cols())
+            (
+                start,
+                stride,
+                lines.map(<[u32]>::as_ptr),
+                product.tokens,
+                product.weight.cols(),
+                product.weight.rows(),
+            )
         };
         identity(self) == identity(other)
     }
 }
 
+#[inline(always)]
 fn scalar_integer(task: &Task, scratch: &mut Scratch) {
     if scratch.needs(task) {
         scratch.rounded.clear();

@@ -43,7 +43,7 @@ fn activations(len: usize) -> Vec<f32> {
 #[test]
 fn every_kernel_gives_the_bits_of_the_reference() {
     for format in Format::ALL.iter().copied() {
-        for (rows, cols) in [(1, 20), (13, 32), (131, 352), (37, 1408), (20, 4096)] {
+        for (rows, cols) in [(1, 20), (13, 32), (40, 48), (131, 352), (37, 1408), (33, 4096)] {
             let cols = usize::next_multiple_of(cols, format.unit().0);
             let (data, scales) = random_matrix(format, rows, cols, 1);
             assert_same_bits(

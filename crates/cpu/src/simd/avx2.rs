@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use forebay_device::reference::matmul::scale_and_inverse;
 use forebay_format::BLOCK;
 
-use super::{Coding, Lanes, Simd, Summed};
+use super::{Coding, Features, Floats, Lanes, Simd, Summed};
 
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -40,31 +40,19 @@ impl Avx2 {
     }
 }
 
-/// Implements methods that are one intrinsic expression.
-macro_rules! methods {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($arg: $type),*) $(-> $result)? {
-            unsafe { $body }
-        }
-    )*};
-    ($(unsafe fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        #[inline(always)]
-        unsafe fn $name(self, $($arg: $type),*) $(-> $result)? {
-            unsafe { $body }
-        }
-    )*};
+/// The same value, computed here. Left alone, the compiler regroups integer sums into trees and
+/// hoists loads, and then needs more registers than there are.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut value: __m256i) -> __m256i {
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }
 
 /// Picks a byte that is zero, in a shuffle.
 const Z: u8 = 0x80;
 
-impl Simd for Avx2 {
-    const LANES: usize = 8;
-    type I = __m256i;
-    type F = __m256;
-    type Eight = __m256;
-
+impl Features for Avx2 {
     #[inline(always)]
     fn enable<R>(self, body: impl FnOnce() -> R) -> R {
         #[inline(never)]
@@ -77,6 +65,21 @@ impl Simd for Avx2 {
 
     methods! {
         fn prefetch(at: *const u8) = _mm_prefetch::<_MM_HINT_T0>(at.cast());
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    type I = __m256i;
+    type F = __m256;
+    type Floats = Self;
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
+    }
+
+    methods! {
         fn splat(x: f32) -> __m256 = _mm256_set1_ps(x);
         fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
@@ -94,17 +97,11 @@ impl Simd for Avx2 {
         fn reinterpret(a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
         fn widen_f16(a: __m256i) -> __m256 =
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a)));
-        fn splat8(x: f32) -> __m256 = _mm256_set1_ps(x);
-        fn mul8(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
-        fn fma8(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
     }
 
     methods! {
         unsafe fn load(at: *const f32) -> __m256 = _mm256_loadu_ps(at);
         unsafe fn store(at: *mut f32, x: __m256) = _mm256_storeu_ps(at, x);
-        unsafe fn store8(at: *mut f32, x: __m256) = _mm256_storeu_ps(at, x);
-        unsafe fn load8_f32(at: *const u8) -> __m256 = _mm256_loadu_ps(at.cast());
-        unsafe fn load8_f16(at: *const u8) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(at.cast()));
     }
 
     #[inline(always)]
@@ -142,10 +139,10 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn gather16(self, rows: &Lanes, at: usize) -> [__m256i; 4] {
         unsafe {
-            let a = self.load_pair(rows[0].add(at), rows[4].add(at));
-            let b = self.load_pair(rows[1].add(at), rows[5].add(at));
-            let c = self.load_pair(rows[2].add(at), rows[6].add(at));
-            let d = self.load_pair(rows[3].add(at), rows[7].add(at));
+            let a = self.load_pair(rows.at(0, at), rows.at(4, at));
+            let b = self.load_pair(rows.at(1, at), rows.at(5, at));
+            let c = self.load_pair(rows.at(2, at), rows.at(6, at));
+            let d = self.load_pair(rows.at(3, at), rows.at(7, at));
             let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
             let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
             [
@@ -160,7 +157,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn gather4(self, rows: &Lanes, at: usize) -> __m256i {
         unsafe {
-            let word = |lane: usize| rows[lane].add(at).cast::<i32>().read_unaligned();
+            let word = |lane: usize| rows.at(lane, at).cast::<i32>().read_unaligned();
             _mm256_setr_epi32(word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7))
         }
     }
@@ -168,7 +165,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn gather1(self, rows: &Lanes, at: usize) -> __m256i {
         unsafe {
-            let byte = |lane: usize| i32::from(*rows[lane].add(at));
+            let byte = |lane: usize| i32::from(*rows.at(lane, at));
             _mm256_setr_epi32(byte(0), byte(1), byte(2), byte(3), byte(4), byte(5), byte(6), byte(7))
         }
     }
@@ -219,33 +216,68 @@ impl Simd for Avx2 {
     /// Products are summed in 16-bit halves of a lane for as long as the true sums fit. Sums of the
     /// offset bytes may wrap on the way, since the correction wraps them back.
     #[inline(always)]
-    fn dot(self, coding: Coding, codes: &[__m256i], x: &[i8], correction: u32) -> __m256i {
-        unsafe {
-            let mut total = _mm256_setzero_si256();
-            let ones = _mm256_set1_epi16(1);
-            let (signed, offset, largest) = match coding {
-                Coding::Signed { largest } => (true, 0, largest),
-                Coding::Unsigned { offset, largest } => (false, offset, largest),
-            };
-            let fitting = i16::MAX as usize / (2 * 127 * usize::from(largest));
-            assert!(offset == 0 || fitting >= codes.len());
-            let mut pairs = self.splat_bits(if offset == 0 { 0 } else { correction });
-            for (index, &codes_here) in codes.iter().enumerate() {
-                let x = self.quad(x, index);
-                let products = match signed {
-                    true => {
-                        _mm256_maddubs_epi16(_mm256_abs_epi8(codes_here), _mm256_sign_epi8(x, codes_here))
+    fn dots<const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        codes: [&[__m256i]; R],
+        x: [&[i8]; T],
+        corrections: [u32; T],
+    ) -> [[__m256i; R]; T] {
+        let (signed, offset, largest) = match coding {
+            Coding::Signed { largest } => (true, 0, largest),
+            Coding::Unsigned { offset, largest } => (false, offset, largest),
+        };
+        let (quads, fitting) = (codes[0].len(), i16::MAX as usize / (2 * 127 * usize::from(largest)));
+        assert!(offset == 0 || fitting >= quads);
+        let zero = self.splat_bits(0);
+        let (mut totals, mut pairs) = ([[zero; R]; T], [[zero; R]; T]);
+        if offset > 0 {
+            for t in 0..T {
+                pairs[t] = [self.splat_bits(corrections[t]); R];
+            }
+        }
+        unrolled!(for quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            for t in 0..if quad < quads { T } else { 0 } {
+                let x = self.quad(x[t], quad);
+                for r in 0..R {
+                    let (codes, pairs, total) = (codes[r][quad], &mut pairs[t][r], &mut totals[t][r]);
+                    unsafe {
+                        let products = match signed {
+                            true => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
+                            false => _mm256_maddubs_epi16(codes, x),
+                        };
+                        *pairs = _mm256_add_epi16(*pairs, products);
+                        if (quad + 1) % fitting == 0 || quad + 1 == quads {
+                            *total = pinned(_mm256_add_epi32(
+                                *total,
+                                _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1)),
+                            ));
+                            *pairs = zero;
+                        } else {
+                            *pairs = pinned(*pairs);
+                        }
                     }
-                    false => _mm256_maddubs_epi16(codes_here, x),
-                };
-                pairs = _mm256_add_epi16(pairs, products);
-                if (index + 1) % fitting == 0 || index + 1 == codes.len() {
-                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
-                    pairs = _mm256_setzero_si256();
                 }
             }
-            total
-        }
+        });
+        totals
+    }
+}
+
+impl Floats for Avx2 {
+    type Eight = __m256;
+
+    methods! {
+        fn settle8(x: __m256) -> __m256 = _mm256_castsi256_ps(pinned(_mm256_castps_si256(x)));
+        fn splat8(x: f32) -> __m256 = _mm256_set1_ps(x);
+        fn mul8(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn fma8(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+    }
+
+    methods! {
+        unsafe fn store8(at: *mut f32, x: __m256) = _mm256_storeu_ps(at, x);
+        unsafe fn load8_f32(at: *const u8) -> __m256 = _mm256_loadu_ps(at.cast());
+        unsafe fn load8_f16(at: *const u8) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(at.cast()));
     }
 
     #[inline(always)]
@@ -258,24 +290,29 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn load8_bf16(self, at: *const u8) -> __m256 {
-        const UPPER_HALVES: [[u8; 16]; 2] = [
+        // Read from memory each time, since a tile leaves no register for it.
+        static UPPER_HALVES: __m256i = bytemuck::must_cast::<[[u8; 16]; 2], _>([
             [Z, Z, 0, 1, Z, Z, 2, 3, Z, Z, 4, 5, Z, Z, 6, 7],
             [Z, Z, 8, 9, Z, Z, 10, 11, Z, Z, 12, 13, Z, Z, 14, 15],
-        ];
+        ]);
         unsafe {
             let both = _mm256_broadcastsi128_si256(_mm_loadu_si128(at.cast()));
-            self.reinterpret(_mm256_shuffle_epi8(both, bytemuck::cast(UPPER_HALVES)))
+            self.reinterpret(_mm256_shuffle_epi8(both, std::ptr::read_volatile(&UPPER_HALVES)))
         }
     }
 
     /// E4M3's exponent and mantissa fit an f16, whose bias is larger by 8. The shift leaves the sign in
     /// the f16's highest exponent bit too, which must be set only if NaN's seven ones carry into it.
     #[inline(always)]
-    unsafe fn load8_e4m3(self, at: *const u8) -> __m256 {
+    unsafe fn load16_e4m3(self, at: *const u8) -> [__m256; 2] {
         unsafe {
-            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(at.cast())));
-            let wrong = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
-            _mm256_cvtph_ps(_mm_xor_si128(shifted, wrong))
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast())));
+            let wrong = self.and(_mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)), 0x4000_4000);
+            let halves = self.xor(shifted, wrong);
+            [
+                _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
+            ]
         }
     }
 }

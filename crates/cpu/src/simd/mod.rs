@@ -1,11 +1,29 @@
 //! What the vector kernels need of an instruction set. Kernels and block decoders are written once
 //! against [`Simd`].
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
+/// Implements methods that are one intrinsic expression.
+macro_rules! methods {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) $(-> $result)? {
+            unsafe { $body }
+        }
+    )*};
+    ($(unsafe fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($arg: $type),*) $(-> $result)? {
+            unsafe { $body }
+        }
+    )*};
+}
 
 #[cfg(target_arch = "x86_64")]
-pub use avx2::Avx2;
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+
 use forebay_format::BLOCK;
 
 /// No instruction set has more lanes.
@@ -18,7 +36,13 @@ pub enum Isa {
     Scalar,
     /// AVX2 with FMA and F16C.
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(avx2::Avx2),
+    /// AVX-512 with VNNI.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    /// NEON with dot products.
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
@@ -26,7 +50,11 @@ impl Isa {
     pub fn supported() -> Vec<Self> {
         let mut all = vec![Self::Scalar];
         #[cfg(target_arch = "x86_64")]
-        all.extend(Avx2::detect().map(Self::Avx2));
+        all.extend(avx2::Avx2::detect().map(Self::Avx2));
+        #[cfg(target_arch = "x86_64")]
+        all.extend(avx512::Avx512::detect().map(Self::Avx512));
+        #[cfg(target_arch = "aarch64")]
+        all.extend(neon::Neon::detect().map(Self::Neon));
         all
     }
 
@@ -41,6 +69,10 @@ impl Isa {
             Self::Scalar => "scalar",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "NEON",
         }
     }
 }
@@ -52,6 +84,10 @@ macro_rules! with_simd {
             $crate::simd::Isa::Scalar => $scalar,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx2($simd) => $vector,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Isa::Avx512($simd) => $vector,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Isa::Neon($simd) => $vector,
         }
     };
 }
@@ -60,7 +96,7 @@ pub(crate) use with_simd;
 /// Evaluates an expression in a function of its own, compiled for the instruction set of `simd`.
 macro_rules! compiled_for {
     ($simd:expr, $body:expr) => {
-        $crate::simd::Simd::enable(
+        $crate::simd::Features::enable(
             $simd,
             #[inline(always)]
             || $body,
@@ -69,10 +105,21 @@ macro_rules! compiled_for {
 }
 pub(crate) use compiled_for;
 
-/// The first byte of a row for each lane.
-pub type Lanes = [*const u8; MOST_LANES];
+/// A row of bytes for each lane.
+#[derive(Clone, Copy)]
+pub struct Lanes {
+    pub first: *const u8,
+    pub stride: usize,
+}
 
-/// How the bytes that a decoder hands to [`Simd::dot`] stand for a format's codes.
+impl Lanes {
+    #[inline(always)]
+    pub fn at(&self, lane: usize, byte: usize) -> *const u8 {
+        self.first.wrapping_add(byte).wrapping_add(lane * self.stride)
+    }
+}
+
+/// How the bytes that a decoder hands to [`Simd::dots`] stand for a format's codes.
 #[derive(Clone, Copy)]
 pub enum Coding {
     /// Two's complement, and no code's magnitude is over `largest`.
@@ -81,33 +128,46 @@ pub enum Coding {
     Unsigned { offset: u8, largest: u8 },
 }
 
+impl Coding {
+    /// A [`Simd::correction`] for dot products in 32 bits, given the offset of two's complement.
+    #[inline(always)]
+    fn wide_correction(self, signed_offset: i32, sums: [i16; 2]) -> u32 {
+        let offset = if let Self::Unsigned { offset, .. } = self { offset.into() } else { signed_offset };
+        (-offset * i32::from(sums[0] + sums[1])) as u32
+    }
+}
+
 /// A block of rounded activations, with the sums that corrections are made from.
 pub struct Summed {
     pub codes: [i8; BLOCK],
     pub scale: f32,
-    /// For each half: the sum of codes 0 and 1 of every four, and that of codes 2 and 3.
+    /// For each half, two parts of the sum of its codes, as this instruction set's corrections need.
     pub sums: [[i16; 2]; 2],
 }
 
 /// An instruction set. Holding a value proves that the processor supports it.
 ///
-/// Methods are fast only when inlined into [`Simd::enable`]. Those that take pointers need the bytes
-/// that they name to be readable or writable, at any alignment.
+/// The methods of [`Simd`] and [`Floats`] are fast only when inlined into [`Features::enable`]. Those
+/// that take pointers need the bytes that they name to be readable or writable, at any alignment.
+pub trait Features: Copy + Sync {
+    /// Runs `body`, compiled with these instructions where it is inlined.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+    /// Asks for a cache line. Any address will do.
+    fn prefetch(self, at: *const u8);
+}
+
+/// Vectors whose lanes hold different results.
 #[allow(clippy::missing_safety_doc)]
-pub trait Simd: Copy + Sync {
+pub trait Simd: Features {
     /// The 32-bit lanes of a vector.
     const LANES: usize;
     /// A vector of integers, or of four bytes in each lane.
     type I: Copy;
     /// A vector of f32.
     type F: Copy;
-    /// The eight partial sums of a float dot product, whatever the vector's width.
-    type Eight: Copy;
+    type Floats: Floats;
 
-    /// Runs `body`, compiled with these instructions where it is inlined.
-    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
-    /// Asks for a cache line. Any address will do.
-    fn prefetch(self, at: *const u8);
+    fn floats(self) -> Self::Floats;
 
     fn splat(self, x: f32) -> Self::F;
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
@@ -152,21 +212,35 @@ pub trait Simd: Copy + Sync {
 
     /// Rounds activations as the reference does. `evens_first` puts each half's even codes first.
     fn round(self, x: &[f32; BLOCK], evens_first: bool) -> Summed;
-    /// What [`Simd::dot`] needs to undo a coding, from a group's two [`Summed::sums`].
+    /// What [`Simd::dots`] needs to undo a coding, from a group's two [`Summed::sums`].
     fn correction(self, coding: Coding, sums: [i16; 2]) -> u32;
-    /// For each lane, the exact dot product of its codes with the same activations: four of them
-    /// for each vector.
-    fn dot(self, coding: Coding, codes: &[Self::I], x: &[i8], correction: u32) -> Self::I;
+    /// For each lane of `R` tiles and each of `T` tokens, the exact dot product of a group's codes
+    /// with its activations: four of them for each vector of codes.
+    fn dots<const R: usize, const T: usize>(
+        self,
+        coding: Coding,
+        codes: [&[Self::I]; R],
+        x: [&[i8]; T],
+        corrections: [u32; T],
+    ) -> [[Self::I; R]; T];
+}
+
+/// Vectors that hold the eight partial sums of one float dot product.
+#[allow(clippy::missing_safety_doc)]
+pub trait Floats: Features {
+    type Eight: Copy;
 
     fn splat8(self, x: f32) -> Self::Eight;
     fn mul8(self, a: Self::Eight, b: Self::Eight) -> Self::Eight;
     fn fma8(self, a: Self::Eight, b: Self::Eight, c: Self::Eight) -> Self::Eight;
+    /// The same value. The compiler moves no load above this, so a tile that fills the registers is not spilled.
+    fn settle8(self, x: Self::Eight) -> Self::Eight;
     /// The totals of four sets of partial sums, in the reference's order.
     fn totals8(self, sums: [Self::Eight; 4]) -> [f32; 4];
     unsafe fn store8(self, at: *mut f32, x: Self::Eight);
     unsafe fn load8_f32(self, at: *const u8) -> Self::Eight;
     unsafe fn load8_f16(self, at: *const u8) -> Self::Eight;
     unsafe fn load8_bf16(self, at: *const u8) -> Self::Eight;
-    /// Eight E4M3 values, divided by 256.
-    unsafe fn load8_e4m3(self, at: *const u8) -> Self::Eight;
+    /// 16 E4M3 values, divided by 256.
+    unsafe fn load16_e4m3(self, at: *const u8) -> [Self::Eight; 2];
 }

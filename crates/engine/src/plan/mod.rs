@@ -15,7 +15,7 @@ const MIB: usize = 1 << 20;
 const PROCESS: usize = 24 * MIB;
 
 /// The context when none is asked for, if the model and the memory allow it.
-const DEFAULT_CONTEXT: usize = 32_768;
+pub const DEFAULT_CONTEXT: usize = 32_768;
 
 /// With every expert in memory, a longer chunk gains nothing and leaves the processor's caches.
 const RESIDENT_CHUNK: usize = 512;

@@ -3,7 +3,7 @@
 use forebay_format::Matrix;
 
 use super::{Builder, Kind, Result, ensure};
-use crate::{BankId, Input, NgramHash, Param, ParamId, Rows, Table, Transform, Value};
+use crate::{BankId, Input, Integers, NgramHash, Param, ParamId, Rows, Table, Transform, Value};
 
 impl Builder {
     /// Declares a small vector.
@@ -28,18 +28,18 @@ impl Builder {
         self.input(Input::Embedding(table), width, Kind::Numbers)
     }
 
-    /// See [`Input::Ngrams`]. The hash's values are not in the headers: whoever reads them must
+    /// See [`Input::Ngrams`]. The hash's values need not be in the headers: whoever reads them must
     /// check that sizes are positive and that each head lies inside the table.
     pub fn ngrams(&mut self, table: Table, hash: NgramHash) -> Result<Value> {
         let width = self.table_width(&table)?;
         let constants = [&hash.multipliers, &hash.sizes, &hash.offsets];
-        for matrix in constants {
-            self.integers(matrix)?;
-            let (name, rows) = (&matrix.name, matrix.rows);
-            ensure!(self, rows == 1, "`{name}` has {rows} rows, but 1 is needed");
+        for constants in constants {
+            if let Integers::Stored(matrix) = constants {
+                self.integers(matrix)?;
+            }
         }
-        let [longest, heads, offsets] = constants.map(|matrix| matrix.cols);
-        let [multipliers, sizes, name] = constants.map(|matrix| &matrix.name);
+        let [longest, heads, offsets] = constants.map(Integers::count);
+        let [multipliers, sizes, name] = constants.map(Integers::name);
         ensure!(self, longest >= 2, "`{multipliers}` has {longest} value, but at least 2 are needed");
         ensure!(self, offsets == heads, "`{name}` has {offsets} values, but `{sizes}` has {heads}");
         self.split(format_args!("`{sizes}`"), heads, longest - 1, "n-gram lengths")?;

@@ -13,8 +13,9 @@ use crate::Error;
 /// Splitting takes some hundred bytes of memory for each byte of text, so long texts go through it in
 /// stretches of about this size.
 const STRETCH: usize = 4096;
-/// The longest stretch. The regex engine gives up, silently, at a million repetitions.
-const MAX_STRETCH: usize = 900_000;
+/// The longest stretch that the memory bound covers. It is also far below the million repetitions at
+/// which the regex engine silently gives up.
+const MAX_STRETCH: usize = 100_000;
 
 pub(super) struct Plain {
     normalizer: Option<NormalizerWrapper>,

@@ -103,7 +103,7 @@ decoder!(Iq1S, centred(9), |s, tile, at, _, sink| {
         let numbers = runs!(s, |run| s.entries(IQ1, joined(s, low, run, field(s, word, 3, run))));
         let negative = s.where_set(s.spread(word, 1), 0x8080_8080, 8);
         let codes = eight!(|i| s.lookup(IQ1_CODES, s.or(numbers[i], negative)));
-        sink.take(&Blocks::scaled(codes, odd(s, d, field(s, word, 3, 4), 0.125)));
+        sink.take(part, &Blocks::scaled(codes, odd(s, d, field(s, word, 3, 4), 0.125)));
     }
 });
 
@@ -123,10 +123,13 @@ decoder!(Iq1M, centred(9), |s, tile, at, _, sink| {
             s.or(entry, s.where_set(s.spread(high, run / 2), 0x0808_0808 << (run % 2 * 4), 0x88))
         });
         let pair = s.shr(scales[part / 4], part / 2 % 2 * 16 + part % 2 * 6);
-        sink.take(&Blocks::halves(
-            eight!(|i| s.lookup(IQ1_CODES, numbers[i])),
-            [odd(s, d, field(s, pair, 3, 0), 0.125), odd(s, d, field(s, pair, 3, 1), 0.125)],
-        ));
+        sink.take(
+            part,
+            &Blocks::halves(
+                eight!(|i| s.lookup(IQ1_CODES, numbers[i])),
+                [odd(s, d, field(s, pair, 3, 0), 0.125), odd(s, d, field(s, pair, 3, 1), 0.125)],
+            ),
+        );
     }
 });
 
@@ -134,10 +137,10 @@ decoder!(Iq2Xxs, IQ2_CODING, |s, tile, at, _, sink| {
     let d = f16(s, s.gather4(&tile.data, at), 0);
     for pair in 0..4 {
         let words = s.gather16(&tile.data, at + 2 + pair * 16);
-        for &[indices, word] in words.as_chunks().0 {
+        for (index, &[indices, word]) in words.as_chunks().0.iter().enumerate() {
             let numbers = runs!(s, |run| s.entries(IQ2_XXS, field(s, indices, 8, run)));
             let codes = signed(s, numbers, packed_signs(s, word), const { plus(IQ2_LEVELS, 0) });
-            sink.take(&Blocks::scaled(codes, odd(s, d, s.shr(word, 28), 0.125)));
+            sink.take(pair * 2 + index, &Blocks::scaled(codes, odd(s, d, s.shr(word, 28), 0.125)));
         }
     }
 });
@@ -152,10 +155,13 @@ decoder!(Iq2Xs, IQ2_CODING, |s, tile, at, _, sink| {
             let first = s.or(s.and(s.shr(words[0], 9), 0x7f), s.and(s.shr(words[0], 17), 0x7f00));
             let second = s.or(s.and(s.shl(words[1], 7), 0x7f_0000), s.and(s.shr(words[1], 1), 0x7f00_0000));
             let scales = s.shr(scales[pair / 2], pair % 2 * 16 + index * 8);
-            sink.take(&Blocks::halves(
-                signed(s, numbers, with_parity(s, s.or(first, second)), const { plus(IQ2_LEVELS, 0) }),
-                [odd(s, d, field(s, scales, 4, 0), 0.125), odd(s, d, field(s, scales, 4, 1), 0.125)],
-            ));
+            sink.take(
+                pair * 2 + index,
+                &Blocks::halves(
+                    signed(s, numbers, with_parity(s, s.or(first, second)), const { plus(IQ2_LEVELS, 0) }),
+                    [odd(s, d, field(s, scales, 4, 0), 0.125), odd(s, d, field(s, scales, 4, 1), 0.125)],
+                ),
+            );
         }
     }
 });
@@ -168,10 +174,13 @@ decoder!(Iq2S, IQ2_CODING, |s, tile, at, _, sink| {
     for part in 0..8 {
         let (high, scales) = (s.shr(rest[part / 4], part % 4 * 8), s.shr(rest[2 + part / 4], part % 4 * 8));
         let numbers = runs!(s, |run| s.entries(IQ2_S, joined(s, low[part], run, s.shr(high, run * 2))));
-        sink.take(&Blocks::halves(
-            signed(s, numbers, signs[part], const { plus(IQ2_LEVELS, 0) }),
-            [odd(s, d, field(s, scales, 4, 0), 0.125), odd(s, d, field(s, scales, 4, 1), 0.125)],
-        ));
+        sink.take(
+            part,
+            &Blocks::halves(
+                signed(s, numbers, signs[part], const { plus(IQ2_LEVELS, 0) }),
+                [odd(s, d, field(s, scales, 4, 0), 0.125), odd(s, d, field(s, scales, 4, 1), 0.125)],
+            ),
+        );
     }
 });
 
@@ -179,10 +188,10 @@ decoder!(Iq3Xxs, Coding::Signed { largest: 62 }, |s, tile, at, _, sink| {
     let (d, words) = (f16(s, s.gather4(&tile.data, at), 0), gather32(s, &tile.data, at + 66));
     for (pair, words) in words.as_chunks::<2>().0.iter().enumerate() {
         let indices = s.gather16(&tile.data, at + 2 + pair * 16);
-        for (indices, &word) in indices.as_chunks::<2>().0.iter().zip(words) {
+        for (index, (indices, &word)) in indices.as_chunks::<2>().0.iter().zip(words).enumerate() {
             let numbers = eight!(|i| s.entries(IQ3_XXS, s.shr(indices[i / 4], i % 4 * 8)));
             let codes = signed(s, numbers, packed_signs(s, word), const { plus(IQ3_XXS_LEVELS, 0) });
-            sink.take(&Blocks::scaled(codes, odd(s, d, s.shr(word, 28), 0.25)));
+            sink.take(pair * 2 + index, &Blocks::scaled(codes, odd(s, d, s.shr(word, 28), 0.25)));
         }
     }
 });
@@ -198,7 +207,7 @@ decoder!(Iq3S, centred(15), |s, tile, at, _, sink| {
             let ninth = s.shr(ninth[part / 4], part % 4 * 8);
             let numbers = eight!(|i| s.entries(IQ3_S, joined(s, low[i / 4], i % 4, s.shr(ninth, i))));
             let codes = signed(s, numbers, signs[part], const { plus(IQ3_S_LEVELS, 15) });
-            sink.take(&Blocks::scaled(codes, odd(s, d, field(s, scales, 4, part), 1.0)));
+            sink.take(part, &Blocks::scaled(codes, odd(s, d, field(s, scales, 4, part), 1.0)));
         }
     }
 });

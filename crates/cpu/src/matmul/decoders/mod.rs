@@ -55,6 +55,7 @@ use crate::simd::{Coding, Lanes, Simd};
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
 /// 32 weights of each lane's row.
+#[derive(Clone, Copy)]
 pub struct Blocks<S: Simd> {
     /// Vector `i` holds codes `4 * i..4 * i + 4`.
     pub codes: [S::I; 8],
@@ -66,7 +67,7 @@ pub struct Blocks<S: Simd> {
 
 impl<S: Simd> Blocks<S> {
     #[inline(always)]
-    fn scaled(codes: [S::I; 8], scale: S::F) -> Self {
+    pub fn scaled(codes: [S::I; 8], scale: S::F) -> Self {
         Self::halves(codes, [scale; 2])
     }
 
@@ -76,12 +77,13 @@ impl<S: Simd> Blocks<S> {
     }
 }
 
-/// Takes the blocks of a row in order.
+/// Takes the blocks of a chunk in order, each with its index in the chunk.
 pub trait Sink<S: Simd> {
-    fn take(&mut self, blocks: &Blocks<S>);
+    fn take(&mut self, index: usize, blocks: &Blocks<S>);
 }
 
 /// The rows that the lanes decode.
+#[derive(Clone, Copy)]
 pub struct Tile {
     pub data: Lanes,
     pub scales: Lanes,

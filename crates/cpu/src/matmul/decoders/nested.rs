@@ -16,21 +16,24 @@ unsafe fn with_minimum<S: Simd>(s: S, rows: &Lanes, at: usize, five: bool, sink:
     let scales = [s.and(a, 0x3f3f_3f3f), s.or(s.and(c, NIBBLES), byte_fields(s, a, 2, 3, 4))];
     let minimums = [s.and(b, 0x3f3f_3f3f), s.or(byte_fields(s, c, 4, 1, 0), byte_fields(s, b, 2, 3, 4))];
     let fifth = if five { unsafe { gather32(s, rows, at + 16) } } else { [factors; 8] };
-    for pair in 0..4 {
+    unrolled!(for pair in [0, 1, 2, 3] {
         let bytes = unsafe { gather32(s, rows, at + if five { 48 } else { 16 } + pair * 32) };
-        for nibble in 0..2 {
+        unrolled!(for nibble in [0, 1] {
             let part = pair * 2 + nibble;
             let mut codes = eight!(|i| byte_fields(s, bytes[i], 4, nibble, 0));
             if five {
                 codes = eight!(|i| s.or(codes[i], byte_fields(s, fifth[i], 1, part, 4)));
             }
-            sink.take(&Blocks {
-                codes,
-                scales: [times(s, d, field(s, scales[part / 4], 8, part % 4), 0); 2],
-                minimums: [times(s, d_min, field(s, minimums[part / 4], 8, part % 4), 0); 2],
-            });
-        }
-    }
+            sink.take(
+                part,
+                &Blocks {
+                    codes,
+                    scales: [times(s, d, field(s, scales[part / 4], 8, part % 4), 0); 2],
+                    minimums: [times(s, d_min, field(s, minimums[part / 4], 8, part % 4), 0); 2],
+                },
+            );
+        });
+    });
 }
 
 decoder!(Q4K, up_to(15), |s, tile, at, _, sink| { with_minimum(s, &tile.data, at, false, sink) });
@@ -40,65 +43,78 @@ decoder!(Q5K, up_to(31), |s, tile, at, _, sink| { with_minimum(s, &tile.data, at
 decoder!(Q2K, up_to(3), |s, tile, at, _, sink| {
     let (packed, factors) = (s.gather16(&tile.data, at), s.gather4(&tile.data, at + 80));
     let (d, d_min) = (f16(s, factors, 0), f16(s, factors, 1));
-    for half in 0..2 {
+    unrolled!(for half in [0, 1] {
         let pairs = gather32(s, &tile.data, at + 16 + half * 32);
-        for quarter in 0..4 {
+        unrolled!(for quarter in [0, 1, 2, 3] {
             let word = s.shr(packed[half * 2 + quarter / 2], quarter % 2 * 16);
-            sink.take(&Blocks {
-                codes: eight!(|i| byte_fields(s, pairs[i], 2, quarter, 0)),
-                scales: [times(s, d, field(s, word, 4, 0), 0), times(s, d, field(s, word, 4, 2), 0)],
-                minimums: [
-                    times(s, d_min, field(s, word, 4, 1), 0),
-                    times(s, d_min, field(s, word, 4, 3), 0),
-                ],
-            });
-        }
-    }
+            sink.take(
+                half * 4 + quarter,
+                &Blocks {
+                    codes: eight!(|i| byte_fields(s, pairs[i], 2, quarter, 0)),
+                    scales: [times(s, d, field(s, word, 4, 0), 0), times(s, d, field(s, word, 4, 2), 0)],
+                    minimums: [
+                        times(s, d_min, field(s, word, 4, 1), 0),
+                        times(s, d_min, field(s, word, 4, 3), 0),
+                    ],
+                },
+            );
+        });
+    });
 });
 
 decoder!(Q3K, centred(4), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (low, high) = ([s.gather4(rows, at + 96), s.gather4(rows, at + 100)], s.gather4(rows, at + 104));
     let (third, d) = (gather32(s, rows, at), f16(s, s.gather4(rows, at + 106), 1));
-    for half in 0..2 {
+    unrolled!(for half in [0, 1] {
         let pairs = gather32(s, rows, at + 32 + half * 32);
-        for quarter in 0..4 {
+        unrolled!(for quarter in [0, 1, 2, 3] {
             let (part, word) = (half * 4 + quarter, half * 2 + quarter / 2);
             let scales = s.or(byte_fields(s, low[word % 2], 4, half, 0), byte_fields(s, high, 2, word, 4));
             let scales = s.shr(scales, quarter % 2 * 16);
-            sink.take(&Blocks::halves(
-                eight!(
-                    |i| s.or(byte_fields(s, pairs[i], 2, quarter, 0), byte_fields(s, third[i], 1, part, 2))
+            sink.take(
+                part,
+                &Blocks::halves(
+                    eight!(|i| s
+                        .or(byte_fields(s, pairs[i], 2, quarter, 0), byte_fields(s, third[i], 1, part, 2))),
+                    [times(s, d, field(s, scales, 8, 0), 32), times(s, d, field(s, scales, 8, 1), 32)],
                 ),
-                [times(s, d, field(s, scales, 8, 0), 32), times(s, d, field(s, scales, 8, 1), 32)],
-            ));
-        }
-    }
+            );
+        });
+    });
 });
 
 decoder!(Q6K, centred(32), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (scales, d) = (s.gather16(rows, at + 192), f16(s, s.gather4(rows, at + 206), 1));
-    for half in 0..2 {
+    unrolled!(for half in [0, 1] {
         let low = [gather32(s, rows, at + half * 64), gather32(s, rows, at + half * 64 + 32)];
         let high = gather32(s, rows, at + 128 + half * 32);
-        for quarter in 0..4 {
+        unrolled!(for quarter in [0, 1, 2, 3] {
             let low = &low[quarter % 2];
             let pair = s.shl(scales[half * 2 + quarter / 2], 16 - quarter % 2 * 16);
-            sink.take(&Blocks::halves(
-                eight!(|i| s
-                    .or(byte_fields(s, low[i], 4, quarter / 2, 0), byte_fields(s, high[i], 2, quarter, 4))),
-                [times(s, d, s.sar(s.shl(pair, 8), 24), 0), times(s, d, s.sar(pair, 24), 0)],
-            ));
-        }
-    }
+            sink.take(
+                half * 4 + quarter,
+                &Blocks::halves(
+                    eight!(|i| s.or(
+                        byte_fields(s, low[i], 4, quarter / 2, 0),
+                        byte_fields(s, high[i], 2, quarter, 4)
+                    )),
+                    [times(s, d, s.sar(s.shl(pair, 8), 24), 0), times(s, d, s.sar(pair, 24), 0)],
+                ),
+            );
+        });
+    });
 });
 
 decoder!(Iq4Xs, Coding::Signed { largest: 127 }, |s, tile, at, _, sink| {
     let (first, low) = (s.gather4(&tile.data, at), s.gather4(&tile.data, at + 4));
     let d = f16(s, first, 0);
-    for part in 0..8 {
+    unrolled!(for part in [0, 1, 2, 3, 4, 5, 6, 7] {
         let scale = s.or(field(s, low, 4, part), s.shl(field(s, first, 2, 8 + part), 4));
-        sink.take(&Blocks::scaled(iq4_codes(s, &tile.data, at + 8 + part * 16), times(s, d, scale, 32)));
-    }
+        sink.take(
+            part,
+            &Blocks::scaled(iq4_codes(s, &tile.data, at + 8 + part * 16), times(s, d, scale, 32)),
+        );
+    });
 });

@@ -10,7 +10,7 @@ macro_rules! small {
         decoder!($format, $coding, |$s, $tile, start, blocks, sink| {
             for (index, $block) in blocks.enumerate() {
                 let $at = start + index * Self::FORMAT.unit().1;
-                sink.take(&$body);
+                sink.take(index, &$body);
             }
         });
     };

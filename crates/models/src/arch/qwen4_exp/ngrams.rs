@@ -1,6 +1,6 @@
 //! Per-layer embeddings: table rows chosen by hashes of the latest tokens, gated into the streams.
 
-use forebay_program::{NgramHash, Table, Unary, Value};
+use forebay_program::{Integers, NgramHash, Table, Unary, Value};
 
 use super::{convolve, stream_norm};
 use crate::Result;
@@ -59,11 +59,22 @@ impl<'a> Ngrams<'a> {
     fn rows(&self, net: &mut Net, longest: usize) -> Result<Value> {
         let (config, tensors) = (self.config, &net.tensors);
         let heads = (longest - 1) * config.size("heads_per_ngram")?;
-        let constants = |name, len| tensors.get(&format!("ple.ple_embedding.{name}"), &[len]);
+        // A checkpoint has these either as keys or as tensors.
+        let constants = |key, tensor, len| -> Result<_> {
+            let key = config.get(key);
+            if !key.is_set() {
+                return Ok(Integers::Stored(tensors.get(&format!("ple.ple_embedding.{tensor}"), &[len])?));
+            }
+            let values = key.list()?.map(|value| Ok(value.whole(0..=i64::MAX as usize)? as i64));
+            match values.collect::<Result<Vec<_>>>()? {
+                values if values.len() == len => Ok(Integers::Known(key.label().into(), values)),
+                _ => Err(key.invalid(format!("a list of {len} integers"))),
+            }
+        };
         let hash = NgramHash {
-            multipliers: constants("layer_multipliers", longest)?,
-            sizes: constants("ngram_heads_vocab_sizes", heads)?,
-            offsets: constants("ngram_heads_offsets", heads)?,
+            multipliers: constants("ple_multipliers", "layer_multipliers", longest)?,
+            sizes: constants("ple_sizes", "ngram_heads_vocab_sizes", heads)?,
+            offsets: constants("ple_offsets", "ngram_heads_offsets", heads)?,
             boundary: config.get("eos_token_id").spread(1)?[0].whole(0..=net.vocab - 1)? as u32,
         };
         let parts = config.get("split_ngram_parts");

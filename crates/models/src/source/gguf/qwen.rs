@@ -1,7 +1,5 @@
 //! Qwen3 MoE and Qwen3.8-Flash-Next.
 
-mod integers;
-
 use forebay_checkpoint::Checkpoint;
 
 use super::{Layout, QKV};
@@ -102,11 +100,7 @@ pub const QWEN4EXP: Layout = Layout {
 /// Positions in a block of the released model's indexer.
 const BLOCK: usize = 4;
 
-fn complete(
-    config: &mut Config,
-    tensors: &mut Tensors,
-    checkpoint: &Checkpoint,
-) -> Result<&'static Architecture> {
+fn complete(config: &mut Config, tensors: &mut Tensors, _: &Checkpoint) -> Result<&'static Architecture> {
     config.set("output_gate_type", "sigmoid");
     let (heads, inner) = (config.size("linear_num_value_heads")?, config.get("linear_value_head_dim"));
     if !inner.size()?.is_multiple_of(heads) {
@@ -123,7 +117,7 @@ fn complete(
     }
     config.set("indexer_compress_ratio", block(config, layers)?);
     if config.get("ple_layer_ids").is_set() {
-        ngrams(config, tensors, checkpoint, layers)?;
+        ngrams(config, tensors, layers)?;
     }
     Ok(&qwen4_exp::ARCHITECTURE)
 }
@@ -150,7 +144,7 @@ fn block(config: &Config, layers: usize) -> Result<usize> {
 }
 
 /// A file has one table, outside the layers, and the constants of its hash are keys.
-fn ngrams(config: &mut Config, tensors: &mut Tensors, checkpoint: &Checkpoint, layers: usize) -> Result<()> {
+fn ngrams(config: &mut Config, tensors: &mut Tensors, layers: usize) -> Result<()> {
     let ids = config.get("ple_layer_ids");
     let id = match &ids.list()?.collect::<Vec<_>>()[..] {
         [] => return Ok(()),
@@ -158,13 +152,6 @@ fn ngrams(config: &mut Config, tensors: &mut Tensors, checkpoint: &Checkpoint, l
         _ => return Err(ids.invalid("a list of one layer")),
     };
     config.set("ple_layer_ids", [id + 1]);
-    for (key, name) in [
-        ("ple_multipliers", "ple.ple_embedding.layer_multipliers"),
-        ("ple_sizes", "ple.ple_embedding.ngram_heads_vocab_sizes"),
-        ("ple_offsets", "ple.ple_embedding.ngram_heads_offsets"),
-    ] {
-        tensors.provide(name, integers::locate(checkpoint, &config.get(key))?);
-    }
     let table = tensors.any("per_layer_token_embd.weight")?;
     config.set("ple_embed_dim", table.cols.saturating_mul(config.get("ple_sizes").list()?.len()));
     config.set("split_ngram_parts", 1);
