@@ -29,17 +29,14 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 FOREBAY = ROOT / "target/release/forebay"
 PROMPT = 512
+# If memory runs out, the kernel should end the engine and nothing else.
+EXPENDABLE = ["choom", "-n", "1000", "--"]
 FLOAT_FORMATS = {"F32", "F16", "BF16", "FP8"}
-
-
-def expendable() -> None:
-    """If memory runs out, the kernel should end the engine and nothing else."""
-    Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def output(*command: object) -> str:
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, cwd=ROOT, preexec_fn=expendable, check=False
+        [*EXPENDABLE, *map(str, command)], capture_output=True, text=True, cwd=ROOT, check=False
     )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
@@ -114,9 +111,9 @@ class Bench:
 
     def peer(self, model: Path, prompt: int, gen: int, runs: int, flags: str) -> Result:
         flags += f" -p {prompt} -n {gen} -r {runs} -t {self.threads} --no-warmup --progress -o json"
-        command = [str(self.peer_path), "-m", str(model), *flags.split()]
+        command = [*EXPENDABLE, str(self.peer_path), "-m", str(model), *flags.split()]
         pipe, read, messages = subprocess.PIPE, [], []
-        with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, preexec_fn=expendable) as process:
+        with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
             assert process.stdout and process.stderr
             for line in process.stderr:
                 messages.append(line)
@@ -170,7 +167,12 @@ class Bench:
             row(f"{model.name} in {gib} GiB, decode, tok/s", ours.rate, peer.rate, limit)
             row(f"{model.name} in {gib} GiB, MB read a token", ours.read / 1e6, peer.read / 1e6, None)
         ours, peer = self.squeezed(model, 10, PROMPT, 0, 2)
-        row(f"{model.name} in 10 GiB, prefill of {PROMPT}, tok/s", ours.rate, peer.rate, self.prefill_limit(plan))
+        row(
+            f"{model.name} in 10 GiB, prefill of {PROMPT}, tok/s",
+            ours.rate,
+            peer.rate,
+            self.prefill_limit(plan),
+        )
 
         our_starts, peer_starts = [], []
         with only(10):
@@ -192,7 +194,9 @@ def row(work: str, ours: float, peer: float, limit: float | None) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("llama_build", type=Path, metavar="LLAMA_BUILD")
     parser.add_argument("--resident", type=Path, nargs="+", default=[], metavar="GGUF")
     parser.add_argument("--streamed", type=Path, nargs="+", default=[], metavar="GGUF")
@@ -213,7 +217,9 @@ def main() -> None:
     limits = json.loads(output(FOREBAY.parent / "examples/limits", args.threads))
     ram, floats, integers = (limits[kind] / 1e9 for kind in ("ram", "float", "integer"))
     print(f"{args.threads} threads: {ram:.1f} GB/s from RAM; {floats:.0f} G multiply-adds/s in f32,", end=" ")
-    print(f"{integers:.0f} G in integers.\n\n| Work | Forebay | llama.cpp | Ratio | Limit |\n|---|---|---|---|---|")
+    print(
+        f"{integers:.0f} G in integers.\n\n| Work | Forebay | llama.cpp | Ratio | Limit |\n|---|---|---|---|---|"
+    )
     bench = Bench(peer, args.threads, args.rounds, limits)
     for model in args.resident:
         bench.resident(model.resolve(), prefill=not args.decode_only)

@@ -74,9 +74,7 @@ def make_vectors(name: str, fields: list[int]) -> None:
     """1,024 weights of random bits, followed by their values as f32."""
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.RandomState(kind.value).randint(
-        0, 256, (1024 // weights, size), np.uint8
-    )
+    blocks = np.random.RandomState(kind.value).randint(0, 256, (1024 // weights, size), np.uint8)
     for block, at in itertools.product(blocks, fields):
         if block[at + 1] & 0x7C == 0x7C:  # infinity or NaN
             block[at + 1] ^= 0x40

@@ -73,9 +73,7 @@ Weights = dict[str, Tensor]
 
 def read_safetensors(folder: Path) -> Weights:
     stored = {
-        name: torch.frombuffer(entry["data"], dtype=DTYPES[entry["dtype"]]).view(
-            entry["shape"]
-        )
+        name: torch.frombuffer(entry["data"], dtype=DTYPES[entry["dtype"]]).view(entry["shape"])
         for shard in folder.glob("*.safetensors")
         for name, entry in safetensors.deserialize(shard.read_bytes())
     }
@@ -84,18 +82,14 @@ def read_safetensors(folder: Path) -> Weights:
         if re.search(r"\.(scale|input_scale|weight_scale\w*)$", name):
             continue
         if tensor.dtype == torch.uint8:
-            values = E2M1[
-                torch.stack([tensor & 15, tensor >> 4], dim=-1).flatten(1).long()
-            ]
+            values = E2M1[torch.stack([tensor & 15, tensor >> 4], dim=-1).flatten(1).long()]
         elif tensor.dtype == torch.float8_e4m3fn:
             values = tensor.float()
         else:
             weights[name] = tensor.float() if tensor.is_floating_point() else tensor
             continue
         if ".shard_" in name:
-            weights[name] = (
-                values * stored[name.split("shard_")[0] + "weight_scale"].float()
-            )
+            weights[name] = values * stored[name.split("shard_")[0] + "weight_scale"].float()
             continue
         if name + "_scale_2" in stored:
             scales, tile = (
@@ -108,9 +102,7 @@ def read_safetensors(folder: Path) -> Weights:
                 scales = stored[name.removesuffix("weight") + "scale"]
             tile = (1, 32) if tensor.dtype == torch.uint8 else (128, 128)
         rows, cols = values.shape
-        weights[name] = (
-            values * torch.kron(scales.float(), torch.ones(tile))[:rows, :cols]
-        )
+        weights[name] = values * torch.kron(scales.float(), torch.ones(tile))[:rows, :cols]
     return weights
 
 
@@ -131,14 +123,10 @@ def read_gguf(folder: Path, names: list[list[str]], config: dict[str, Any]) -> W
             first, rows, second = name.split("|")
             joined[first], joined[second] = tensor.tensor_split([int(rows)], dim=-2)
         else:
-            joined[name] = (
-                torch.cat([joined[name], tensor], dim=-2) if name in joined else tensor
-            )
+            joined[name] = torch.cat([joined[name], tensor], dim=-2) if name in joined else tensor
     weights: Weights = {}
     for name, tensor in joined.items():
-        if config["model_type"] == "granitemoe" and name.endswith(
-            ("q_proj.weight", "k_proj.weight")
-        ):
+        if config["model_type"] == "granitemoe" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # GGUF puts each pair of rotated rows side by side.
             half = config["hidden_size"] // config["num_attention_heads"] // 2
             tensor = tensor.unflatten(0, (-1, half, 2)).transpose(1, 2).flatten(0, 2)
@@ -147,17 +135,13 @@ def read_gguf(folder: Path, names: list[list[str]], config: dict[str, Any]) -> W
         elif config["model_type"] == "qwen4_exp_text":
             tensor = undo_qwen4_conversion(name, tensor, config)
         if "*" in name:
-            weights |= {
-                name.replace("*", str(i)): piece for i, piece in enumerate(tensor)
-            }
+            weights |= {name.replace("*", str(i)): piece for i, piece in enumerate(tensor)}
         else:
             weights[name] = tensor
         if ".shard_" in name:
             for constant, key in NGRAM_KEYS.items():
                 values = parts[0].fields[f"qwen4exp.ple.{key}"].contents()
-                weights[name.split("ngram_embedding")[0] + constant] = torch.tensor(
-                    values
-                )
+                weights[name.split("ngram_embedding")[0] + constant] = torch.tensor(values)
     return weights
 
 
@@ -175,13 +159,9 @@ def undo_qwen4_conversion(name: str, tensor: Tensor, config: dict[str, Any]) -> 
     # In GGUF, value heads take the key heads in turn; here those of one key head are adjacent.
     keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
     axis = 1 if "out_proj" in name else 0
-    start = (
-        2 * keys * config["linear_key_head_dim"] if re.search("qkv|conv1d", name) else 0
-    )
+    start = 2 * keys * config["linear_key_head_dim"] if re.search("qkv|conv1d", name) else 0
     order = torch.arange(tensor.shape[axis])
-    order[start:] = (
-        order[start:].view(values // keys, keys, -1).transpose(0, 1).flatten()
-    )
+    order[start:] = order[start:].view(values // keys, keys, -1).transpose(0, 1).flatten()
     return tensor.index_select(axis, order)
 
 
@@ -199,11 +179,7 @@ def load(draft: dict[str, Any], scratch: Path) -> Any:
         weights = read_safetensors(path)
     else:
         weights = read_gguf(path.parent, draft["gguf_names"], config)
-    weights = {
-        name: tensor.contiguous().clone()
-        for name, tensor in weights.items()
-        if is_used(name, config)
-    }
+    weights = {name: tensor.contiguous().clone() for name, tensor in weights.items() if is_used(name, config)}
     config.pop("quantization_config", None)
     wide = Path(tempfile.mkdtemp(dir=scratch))
     (wide / "config.json").write_text(json.dumps(config))
@@ -244,18 +220,14 @@ class Choices(TorchFunctionMode):
         scores = args[0].flatten(0, -2)
         best = scores.topk(k + 1)
         allowed = scores.where(scores.isfinite(), torch.nan)
-        deviation = (
-            (allowed - allowed.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
-        )
+        deviation = (allowed - allowed.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
         gap = best.values[:, k - 1] - best.values[:, k]
         for position, choice in self.flips.items():
             if choice == len(self.margins):
                 chosen = [*range(k - 1), k]
                 result.indices.view(-1, k)[position] = best.indices[position, chosen]
                 result.values.view(-1, k)[position] = best.values[position, chosen]
-        self.margins.append(
-            (gap / deviation).nan_to_num(0).where(gap.isfinite(), torch.inf)
-        )
+        self.margins.append((gap / deviation).nan_to_num(0).where(gap.isfinite(), torch.inf))
         return result
 
 
@@ -269,9 +241,7 @@ def write_case(*arguments: object) -> str:
         "--example",
         "write_case",
     ]
-    return subprocess.check_output(
-        [*command, "--", *map(str, arguments)], cwd=ROOT, text=True
-    )
+    return subprocess.check_output([*command, "--", *map(str, arguments)], cwd=ROOT, text=True)
 
 
 def kept_logits(model: Any, draft: dict[str, Any]) -> Tensor:
@@ -279,17 +249,13 @@ def kept_logits(model: Any, draft: dict[str, Any]) -> Tensor:
     return logits.flatten()[:: draft["stride"]]
 
 
-def weakest_tensor(
-    model: Any, draft: dict[str, Any], logits: Tensor
-) -> tuple[float, str]:
+def weakest_tensor(model: Any, draft: dict[str, Any], logits: Tensor) -> tuple[float, str]:
     effects = []
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             saved = tensor.clone()
             tensor.zero_()
-            effects.append(
-                (float((kept_logits(model, draft) - logits).abs().max()), name)
-            )
+            effects.append((float((kept_logits(model, draft) - logits).abs().max()), name))
             tensor.copy_(saved)
     return min(effects)
 
@@ -315,16 +281,10 @@ def make_reference(name: str) -> None:
             flush=True,
         )
         if not (effect >= LEAST_EFFECT and 0.8 < logits.std() < 2.5):
-            sys.exit(
-                f"{name} would prove too little: change its gains in crates/testbed/src/models"
-            )
-        reference_file(name).write_bytes(
-            seed.to_bytes(8, "little") + logits.numpy().astype("<f4").tobytes()
-        )
+            sys.exit(f"{name} would prove too little: change its gains in crates/testbed/src/models")
+        reference_file(name).write_bytes(seed.to_bytes(8, "little") + logits.numpy().astype("<f4").tobytes())
         return
-    sys.exit(
-        f"{name} has a near tie with every seed: give it fewer or clearer top-k choices"
-    )
+    sys.exit(f"{name} has a near tie with every seed: give it fewer or clearer top-k choices")
 
 
 def compare_long(name: str, binary: Path) -> bool:
@@ -339,9 +299,7 @@ def compare_long(name: str, binary: Path) -> bool:
         model = load(draft, Path(scratch))
         tokens = draft["tokens"]
         tokens += (
-            np.random.RandomState(0)
-            .randint(model.config.vocab_size, size=LONG_TOKENS - len(tokens))
-            .tolist()
+            np.random.RandomState(0).randint(model.config.vocab_size, size=LONG_TOKENS - len(tokens)).tolist()
         )
         ids, out = Path(scratch, "ids.json"), Path(scratch, "logits.npy")
         ids.write_text(json.dumps(tokens))
@@ -381,10 +339,7 @@ def compare_long(name: str, binary: Path) -> bool:
             last = flips.pop(row, -1)
             if later := [choice for choice in ties if choice > last]:
                 flips[row] = later[0]
-    flipped = [
-        f"{row} ({margins[row, choice]:.0e})"
-        for row, choice in sorted(choices.flips.items())
-    ]
+    flipped = [f"{row} ({margins[row, choice]:.0e})" for row, choice in sorted(choices.flips.items())]
     verdict = f"FAILED in {len(wrong)} rows from {wrong[0]}" if wrong else "ok"
     print(
         f"{name}: {verdict}; largest error {errors.max():.1e}, past 4096 {errors[4096:].max():.1e}, "
@@ -405,16 +360,12 @@ def main() -> None:
     names = arguments.names
     known = write_case().split()
     if unknown := set(names) - set(known):
-        parser.error(
-            f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(known)}"
-        )
+        parser.error(f"unknown: {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     if arguments.long:
-        passed = [
-            compare_long(name, arguments.long.resolve()) for name in names or LONG_CASES
-        ]
+        passed = [compare_long(name, arguments.long.resolve()) for name in names or LONG_CASES]
         sys.exit(0 if all(passed) else 1)
     for name in names or known:
         make_reference(name)

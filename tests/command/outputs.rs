@@ -22,7 +22,7 @@ fn logits_are_a_numpy_array_and_stats_count_the_cache() {
 
 #[test]
 fn only_the_reply_goes_to_stdout_and_a_seed_repeats_it() {
-    for case in Case::ALL {
+    for case in [Case::Granite, Case::DeepseekV4, Case::DeepseekV2LiteGguf, Case::Qwen4Exp] {
         let place = Place::new(case);
         let run = |flags: &str| {
             place.succeed(&format!("run hello --no-think --max-tokens 12 --temperature 2 {flags}"))

@@ -76,8 +76,9 @@ fn rounding_stays_close_and_keeps_faults_visible() {
         .copied()
         .flat_map(|format| Isa::supported().into_iter().map(move |isa| (format, isa)))
     {
-        let (data, scales) = random_matrix(format, 16, 512, 3);
-        let (weight, mut x) = (View::new(format, 16, 512, &data, &scales), activations(512));
+        let (data, scales) = random_matrix(format, 40, 512, 3);
+        let weight = View::new(format, 40, 512, &data, &scales).with_factor(&random_factor(format, 512, 3));
+        let mut x = activations(512);
         let mut row = vec![0.0; 512];
         for (index, got) in run(isa, threads, weight, true, &x).into_iter().enumerate() {
             weight.decode_row(index, &mut row);

@@ -247,7 +247,7 @@ impl Simd for Avx2 {
                             false => _mm256_maddubs_epi16(codes, x),
                         };
                         *pairs = _mm256_add_epi16(*pairs, products);
-                        if (quad + 1) % fitting == 0 || quad + 1 == quads {
+                        if (quad + 1).is_multiple_of(fitting) || quad + 1 == quads {
                             *total = pinned(_mm256_add_epi32(
                                 *total,
                                 _mm256_madd_epi16(*pairs, _mm256_set1_epi16(1)),

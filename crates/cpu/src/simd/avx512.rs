@@ -164,6 +164,7 @@ impl Simd for Avx512 {
             }
         }
         let flip = self.splat_bits(if let Coding::Signed { .. } = coding { 0x8080_8080 } else { 0 });
+        #[expect(clippy::needless_range_loop, reason = "the index is into each tile and token")]
         for quad in 0..codes[0].len() {
             for t in 0..T {
                 let x = self.splat_bits(bytemuck::cast(x[t].as_chunks::<4>().0[quad]));

@@ -244,3 +244,18 @@ pub trait Floats: Features {
     /// 16 E4M3 values, divided by 256.
     unsafe fn load16_e4m3(self, at: *const u8) -> [Self::Eight; 2];
 }
+
+#[cfg(test)]
+mod tests {
+    /// Without this, the comparisons of kernels would pass on the scalar path alone.
+    #[test]
+    fn a_processor_with_vectors_gets_their_kernels() {
+        #[cfg(target_arch = "x86_64")]
+        let vectors = is_x86_feature_detected!("avx2");
+        #[cfg(target_arch = "aarch64")]
+        let vectors = std::arch::is_aarch64_feature_detected!("dotprod");
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let vectors = false;
+        assert_eq!(super::Isa::best().name() != "scalar", vectors);
+    }
+}

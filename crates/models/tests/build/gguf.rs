@@ -1,6 +1,6 @@
 //! The ways in which GGUF files of one model differ, and the metadata that some of them lack.
 
-use forebay_program::{Input, Op, Program};
+use forebay_program::{Input, Integers, Op, Program};
 use serde_json::json;
 
 use crate::hollow::{Model, granite_gguf};
@@ -182,22 +182,17 @@ fn lost_block_sizes_are_restored() {
     assert_eq!(selections(&qwen().set("attention.compress_ratios", json!([0, 2])), None, None), [16]);
     assert_eq!(selections(&qwen(), Some(33), None), [9]);
     qwen().unset("ple.layers").refused(&["`blk.0.ple_key.weight`", "`qwen4exp.ple.layers`"]);
-    qwen().set("ple.head_offsets", json!([0])).refused(&["`qwen4exp.ple.head_offsets`", "[1]", "[2]"]);
-    qwen().set("ple.head_offsets", json!([0.0, 7.0])).refused(&["`qwen4exp.ple.head_offsets`", "64-bit"]);
+    qwen().set("ple.head_offsets", json!([0])).refused(&["`qwen4exp.ple.head_offsets`", "2 integers"]);
+    qwen().set("ple.head_offsets", json!([0.5, 7.0])).refused(&["qwen4exp.ple.head_offsets", "0.5"]);
 }
 
 #[test]
 fn hash_constants_are_found_in_the_header() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("model.gguf");
-    qwen().write_gguf(&path);
     let Program { inputs, .. } = qwen().build().unwrap();
     let Some((_, Input::Ngrams(_, hash))) = inputs.get(1) else { panic!("no n-grams") };
-    let file = std::fs::read(path).unwrap();
-    for (matrix, values) in [(&hash.multipliers, MULTIPLIERS), (&hash.sizes, [7, 5]), (&hash.offsets, [0, 7])]
+    for (integers, want) in [(&hash.multipliers, MULTIPLIERS), (&hash.sizes, [7, 5]), (&hash.offsets, [0, 7])]
     {
-        let bytes = &file[matrix.data.offset as usize..][..matrix.data.len];
-        assert_eq!(bytes, values.map(u64::to_le_bytes).as_flattened());
+        assert!(matches!(integers, Integers::Known(_, got) if *got == want.map(|value: u64| value as i64)));
     }
 }
 

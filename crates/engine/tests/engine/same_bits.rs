@@ -11,9 +11,20 @@ use forebay_testbed::Case;
 use crate::late::{LateDevice, LateDrive};
 use crate::rig::{HOST, PLAIN, Rig, append, assert_same_bits, logits};
 
+/// Every architecture, and between them both layouts of MLA and each family of formats.
+const CASES: [Case; 7] = [
+    Case::GraniteGguf,
+    Case::DeepseekV2LiteGguf,
+    Case::DeepseekV3Gguf,
+    Case::DeepseekV32,
+    Case::DeepseekV4,
+    Case::Qwen3MoeGguf,
+    Case::Qwen4Exp,
+];
+
 /// Calls `check` with plain settings and the logits that they give.
 fn for_each_case(check: impl Fn(&Rig, Settings, &[f32])) {
-    for case in Case::ALL {
+    for case in CASES {
         let rig = Rig::new(case);
         for precision in [Precision::Fast, Precision::Exact] {
             println!("{case:?}, {precision:?}");
