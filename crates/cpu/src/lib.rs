@@ -2,6 +2,10 @@
 //!
 //! It interprets a program on a thread pool. Light ops run the scalar reference, compiled for the
 //! processor's vectors. Products and attention have kernels of their own that give the same bits.
+#![cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(unused, reason = "other processors have no vector kernels")
+)]
 
 /// A loop that is written out, so that its shifts and offsets are constants.
 macro_rules! unrolled {

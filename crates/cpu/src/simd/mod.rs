@@ -121,6 +121,7 @@ impl Lanes {
 
 /// How the bytes that a decoder hands to [`Simd::dots`] stand for a format's codes.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 sums in 16 bits"))]
 pub enum Coding {
     /// Two's complement, and no code's magnitude is over `largest`.
     Signed { largest: u8 },

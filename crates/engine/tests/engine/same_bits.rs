@@ -47,14 +47,26 @@ fn slots_threads_and_chunks() {
 
 #[test]
 fn instruction_sets() {
-    for_each_case(|rig, plain, want| {
-        // Past a span of keys, a ratio-128 group and every case's top-k, and no further, as scalar code is slow.
-        let tokens = &rig.tokens[..135];
-        for isa in Isa::supported() {
-            let mut engine = rig.custom(plain, isa, |files| Arc::new(files), |cpu| Box::new(cpu));
-            assert_same_bits(&logits(&mut engine, tokens), &want[..tokens.len() * Case::VOCAB], isa);
+    for (index, case) in CASES.into_iter().enumerate() {
+        let rig = Rig::new(case);
+        // Scalar code is slow. This passes a span of keys, and in V4 a ratio-128 group.
+        let tokens = &rig.tokens[..if case == Case::DeepseekV4 { 131 } else { 66 + index }];
+        for precision in [Precision::Fast, Precision::Exact] {
+            let results = Isa::supported().into_iter().map(|isa| {
+                let mut engine = rig.custom(
+                    Settings { precision, ..PLAIN },
+                    isa,
+                    |files| Arc::new(files),
+                    |cpu| Box::new(cpu),
+                );
+                (isa, logits(&mut engine, tokens))
+            });
+            let results: Vec<_> = results.collect();
+            results
+                .iter()
+                .for_each(|(isa, got)| assert_same_bits(got, &results[0].1, (case, precision, isa)));
         }
-    });
+    }
 }
 
 #[test]
