@@ -111,7 +111,7 @@ fn add_group<S: Simd, D: Decoder, const R: usize, const T: usize>(
     group: usize,
     sums: &mut [[S::F; R]; T],
 ) {
-    let Grouping { width, minimum } = grouping::<D>();
+    let width = grouping::<D>().width;
     let (mut codes, mut inputs, mut extras) = ([&[][..]; R], [&[][..]; T], [0; T]);
     for r in 0..R {
         codes[r] = &blocks[r].codes[group * width / 4..][..width / 4];
@@ -122,12 +122,23 @@ fn add_group<S: Simd, D: Decoder, const R: usize, const T: usize>(
     let dots = s.dots(D::CODING, codes, inputs, extras);
     for t in 0..T {
         for r in 0..R {
-            let (sum, scale) = (&mut sums[t][r], s.mul(blocks[r].scales[group], s.splat(x[t].scale)));
-            *sum = s.fma(s.convert(dots[t][r]), scale, *sum);
-            if minimum {
-                *sum = s.fma(blocks[r].minimums[group], s.splat(f32::from_bits(extras[t])), *sum);
-            }
+            add_dot::<S, D>(s, blocks[r], x[t], group, dots[t][r], &mut sums[t][r]);
         }
+    }
+}
+
+#[inline(always)]
+fn add_dot<S: Simd, D: Decoder>(
+    s: S,
+    blocks: &Blocks<S>,
+    x: &Prepared,
+    group: usize,
+    dot: S::I,
+    sum: &mut S::F,
+) {
+    *sum = s.fma(s.convert(dot), s.mul(blocks.scales[group], s.splat(x.scale)), *sum);
+    if grouping::<D>().minimum {
+        *sum = s.fma(blocks.minimums[group], s.splat(f32::from_bits(x.extra[group])), *sum);
     }
 }
 
@@ -160,6 +171,8 @@ struct Sum<'a, S: Simd, D> {
 }
 
 impl<S: Simd, D: Decoder> Sink<S> for Sum<'_, S, D> {
+    const LOOSE: bool = true;
+
     #[inline(always)]
     fn take(&mut self, index: usize, blocks: &Blocks<S>) {
         for lane in index * S::LANES / CHUNK..(index + 1) * S::LANES / CHUNK {
@@ -167,7 +180,14 @@ impl<S: Simd, D: Decoder> Sink<S> for Sum<'_, S, D> {
                 self.s.prefetch(self.ahead.at(lane, line * 64));
             }
         }
-        add_terms::<S, D, 1, 1>(self.s, [blocks], [&self.x[index]], &mut self.sum);
+        let (s, x, width) = (self.s, &self.x[index], grouping::<D>().width);
+        if !D::BYTEWISE {
+            return add_terms::<S, D, 1, 1>(s, [blocks], [x], &mut self.sum);
+        }
+        let dots = s.loose_dots(D::CODING, width, &blocks.codes, &x.codes, x.extra);
+        for (group, &dot) in dots[..BLOCK / width].iter().enumerate() {
+            add_dot::<S, D>(s, blocks, x, group, dot, &mut self.sum[0][0]);
+        }
     }
 }
 
@@ -212,6 +232,8 @@ struct Column<'a, S: Simd, D> {
 }
 
 impl<S: Simd, D: Decoder> Sink<S> for Column<'_, S, D> {
+    const LOOSE: bool = false;
+
     #[inline(always)]
     fn take(&mut self, index: usize, blocks: &Blocks<S>) {
         let stored = &mut self.panel[index][self.tile];

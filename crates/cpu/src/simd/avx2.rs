@@ -33,11 +33,30 @@ impl Avx2 {
         unsafe { _mm256_loadu2_m128i(b.cast(), a.cast()) }
     }
 
+    /// The products of four rows of codes with `x`. Each half of the result has, for each row, the two
+    /// 16-bit sums of that half.
+    #[inline(always)]
+    fn fold_rows(self, rows: &[__m256i], x: __m256i) -> __m256i {
+        unsafe {
+            let (a, b) = (_mm256_maddubs_epi16(rows[0], x), _mm256_maddubs_epi16(rows[1], x));
+            let ab = _mm256_add_epi16(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (c, d) = (_mm256_maddubs_epi16(rows[2], x), _mm256_maddubs_epi16(rows[3], x));
+            let cd = _mm256_add_epi16(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            _mm256_add_epi16(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd))
+        }
+    }
+
     /// Four activations in every lane.
     #[inline(always)]
     fn quad(self, x: &[i8], index: usize) -> __m256i {
         self.splat_bits(bytemuck::cast(x.as_chunks::<4>().0[index]))
     }
+}
+
+/// How many pairs of products with codes of this magnitude a 16-bit sum can take.
+#[inline(always)]
+fn fitting(largest: u8) -> usize {
+    i16::MAX as usize / (2 * 127 * usize::from(largest))
 }
 
 /// The same value, computed here. Left alone, the compiler regroups integer sums into trees and
@@ -227,7 +246,7 @@ impl Simd for Avx2 {
             Coding::Signed { largest } => (true, 0, largest),
             Coding::Unsigned { offset, largest } => (false, offset, largest),
         };
-        let (quads, fitting) = (codes[0].len(), i16::MAX as usize / (2 * 127 * usize::from(largest)));
+        let (quads, fitting) = (codes[0].len(), fitting(largest));
         assert!(offset == 0 || fitting >= quads);
         let zero = self.splat_bits(0);
         let (mut totals, mut pairs) = ([[zero; R]; T], [[zero; R]; T]);
@@ -261,6 +280,44 @@ impl Simd for Avx2 {
             }
         });
         totals
+    }
+
+    /// A vector for each row. One token's products then fold in fewer shuffles than its codes would need.
+    #[inline(always)]
+    unsafe fn loose32(self, rows: &Lanes, at: usize) -> [__m256i; 8] {
+        let mut all = [self.splat_bits(0); 8];
+        for (lane, row) in all.iter_mut().enumerate() {
+            *row = unsafe { _mm256_loadu_si256(rows.at(lane, at).cast()) };
+        }
+        all
+    }
+
+    #[inline(always)]
+    fn loose_dots(
+        self,
+        coding: Coding,
+        width: usize,
+        codes: &[__m256i; 8],
+        x: &[i8; BLOCK],
+        corrections: [u32; 2],
+    ) -> [__m256i; 2] {
+        let Coding::Unsigned { offset, largest } = coding else { unreachable!("loose codes are unsigned") };
+        assert!(fitting(largest) >= 4 && (offset == 0 || width < BLOCK));
+        unsafe {
+            let (x, ones) = (bytemuck::cast(*x), _mm256_set1_epi16(1));
+            let (upper, lower) = (self.fold_rows(&codes[..4], x), self.fold_rows(&codes[4..], x));
+            let mut first = _mm256_permute2x128_si256::<0x20>(upper, lower);
+            let mut second = _mm256_permute2x128_si256::<0x31>(upper, lower);
+            if width == BLOCK && fitting(largest) >= 8 {
+                return [_mm256_madd_epi16(_mm256_add_epi16(first, second), ones); 2];
+            }
+            if offset > 0 {
+                first = _mm256_add_epi16(first, self.splat_bits(corrections[0]));
+                second = _mm256_add_epi16(second, self.splat_bits(corrections[1]));
+            }
+            let (first, second) = (_mm256_madd_epi16(first, ones), _mm256_madd_epi16(second, ones));
+            if width == BLOCK { [_mm256_add_epi32(first, second); 2] } else { [first, second] }
+        }
     }
 }
 

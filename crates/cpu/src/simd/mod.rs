@@ -224,6 +224,39 @@ pub trait Simd: Features {
         x: [&[i8]; T],
         corrections: [u32; T],
     ) -> [[Self::I; R]; T];
+
+    /// 32 bytes of each lane's row: vector `i` holds bytes `4 * i..4 * i + 4`.
+    #[inline(always)]
+    unsafe fn gather32(self, rows: &Lanes, at: usize) -> [Self::I; 8] {
+        // SAFETY: the caller vouches for the bytes.
+        let ([a, b, c, d], [e, f, g, h]) = unsafe { (self.gather16(rows, at), self.gather16(rows, at + 16)) };
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// The same bytes in whichever order [`Simd::loose_dots`] takes them, for a decoder that treats
+    /// all bytes alike.
+    #[inline(always)]
+    unsafe fn loose32(self, rows: &Lanes, at: usize) -> [Self::I; 8] {
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.gather32(rows, at) }
+    }
+
+    /// [`Simd::dots`] of one tile and token, for each group of `width` in a block of unsigned codes.
+    #[inline(always)]
+    fn loose_dots(
+        self,
+        coding: Coding,
+        width: usize,
+        codes: &[Self::I; 8],
+        x: &[i8; BLOCK],
+        corrections: [u32; 2],
+    ) -> [Self::I; 2] {
+        let [[first]] = self.dots(coding, [&codes[..width / 4]], [x], [corrections[0]]);
+        match width {
+            BLOCK => [first; 2],
+            _ => [first, self.dots(coding, [&codes[4..]], [&x[16..]], [corrections[1]])[0][0]],
+        }
+    }
 }
 
 /// Vectors that hold the eight partial sums of one float dot product.

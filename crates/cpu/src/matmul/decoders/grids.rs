@@ -97,7 +97,7 @@ fn joined<S: Simd>(s: S, low: S::I, index: usize, high: S::I) -> S::I {
 decoder!(Iq1S, centred(9), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (d, low, words) =
-        (f16(s, s.gather4(rows, at), 0), gather32(s, rows, at + 2), s.gather16(rows, at + 34));
+        (f16(s, s.gather4(rows, at), 0), s.gather32(rows, at + 2), s.gather16(rows, at + 34));
     for (part, low) in low.into_iter().enumerate() {
         let word = s.shr(words[part / 2], part % 2 * 16);
         let numbers = runs!(s, |run| s.entries(IQ1, joined(s, low, run, field(s, word, 3, run))));
@@ -109,7 +109,7 @@ decoder!(Iq1S, centred(9), |s, tile, at, _, sink| {
 
 decoder!(Iq1M, centred(9), |s, tile, at, _, sink| {
     let rows = &tile.data;
-    let (low, high) = (gather32(s, rows, at), s.gather16(rows, at + 32));
+    let (low, high) = (s.gather32(rows, at), s.gather16(rows, at + 32));
     let scales = [s.gather4(rows, at + 48), s.gather4(rows, at + 52)];
     let mut d = s.splat_bits(0);
     for nibble in 0..4 {
@@ -169,7 +169,7 @@ decoder!(Iq2Xs, IQ2_CODING, |s, tile, at, _, sink| {
 decoder!(Iq2S, IQ2_CODING, |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (d, low, signs) =
-        (f16(s, s.gather4(rows, at), 0), gather32(s, rows, at + 2), gather32(s, rows, at + 34));
+        (f16(s, s.gather4(rows, at), 0), s.gather32(rows, at + 2), s.gather32(rows, at + 34));
     let rest = s.gather16(rows, at + 66);
     for part in 0..8 {
         let (high, scales) = (s.shr(rest[part / 4], part % 4 * 8), s.shr(rest[2 + part / 4], part % 4 * 8));
@@ -185,7 +185,7 @@ decoder!(Iq2S, IQ2_CODING, |s, tile, at, _, sink| {
 });
 
 decoder!(Iq3Xxs, Coding::Signed { largest: 62 }, |s, tile, at, _, sink| {
-    let (d, words) = (f16(s, s.gather4(&tile.data, at), 0), gather32(s, &tile.data, at + 66));
+    let (d, words) = (f16(s, s.gather4(&tile.data, at), 0), s.gather32(&tile.data, at + 66));
     for (pair, words) in words.as_chunks::<2>().0.iter().enumerate() {
         let indices = s.gather16(&tile.data, at + 2 + pair * 16);
         for (index, (indices, &word)) in indices.as_chunks::<2>().0.iter().zip(words).enumerate() {
@@ -199,7 +199,7 @@ decoder!(Iq3Xxs, Coding::Signed { largest: 62 }, |s, tile, at, _, sink| {
 decoder!(Iq3S, centred(15), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (d, ninth) = (f16(s, s.gather4(rows, at), 0), [s.gather4(rows, at + 66), s.gather4(rows, at + 70)]);
-    let (signs, scales) = (gather32(s, rows, at + 74), s.gather4(rows, at + 106));
+    let (signs, scales) = (s.gather32(rows, at + 74), s.gather4(rows, at + 106));
     for pair in 0..4 {
         let low = s.gather16(rows, at + 2 + pair * 16);
         for (index, low) in low.as_chunks::<2>().0.iter().enumerate() {

@@ -79,6 +79,9 @@ impl<S: Simd> Blocks<S> {
 
 /// Takes the blocks of a chunk in order, each with its index in the chunk.
 pub trait Sink<S: Simd> {
+    /// Whether it takes the codes of a [`Decoder::BYTEWISE`] format in the order of [`Simd::loose32`].
+    const LOOSE: bool;
+
     fn take(&mut self, index: usize, blocks: &Blocks<S>);
 }
 
@@ -96,6 +99,10 @@ pub trait Decoder {
     const CODING: Coding;
     /// The codes of each half come as weights 0, 2, .. and then 1, 3, ..
     const EVENS_FIRST: bool = matches!(Self::FORMAT, Format::Fp4 | Format::Nvfp4);
+
+    /// Each code comes from the same byte of some runs of 32, so the decoder keeps any order of bytes.
+    const BYTEWISE: bool =
+        matches!(Self::FORMAT, Format::Q2K | Format::Q3K | Format::Q4K | Format::Q5K | Format::Q6K);
 
     /// Decodes the blocks of one chunk.
     ///
@@ -121,12 +128,6 @@ const fn plus(levels: [i8; 16], offset: i8) -> [u8; 16] {
         code += 1;
     }
     table
-}
-
-#[inline(always)]
-unsafe fn gather32<S: Simd>(s: S, rows: &Lanes, at: usize) -> [S::I; 8] {
-    let ([a, b, c, d], [e, f, g, h]) = unsafe { (s.gather16(rows, at), s.gather16(rows, at + 16)) };
-    [a, b, c, d, e, f, g, h]
 }
 
 /// The low nibbles of 16 bytes, then their high ones.

@@ -8,6 +8,12 @@ fn times<S: Simd>(s: S, factor: S::F, integer: S::I, offset: u32) -> S::F {
     s.mul(factor, s.convert(s.add_bits(integer, offset.wrapping_neg())))
 }
 
+/// 32 bytes of a [`Decoder::BYTEWISE`] format, in the order that the sink takes.
+#[inline(always)]
+unsafe fn run<S: Simd, K: Sink<S>>(s: S, _: &K, rows: &Lanes, at: usize) -> [S::I; 8] {
+    unsafe { if K::LOOSE { s.loose32(rows, at) } else { s.gather32(rows, at) } }
+}
+
 /// Q4_K, or with fifth bits Q5_K.
 #[inline(always)]
 unsafe fn with_minimum<S: Simd>(s: S, rows: &Lanes, at: usize, five: bool, sink: &mut impl Sink<S>) {
@@ -15,9 +21,9 @@ unsafe fn with_minimum<S: Simd>(s: S, rows: &Lanes, at: usize, five: bool, sink:
     let (d, d_min) = (f16(s, factors, 0), f16(s, factors, 1));
     let scales = [s.and(a, 0x3f3f_3f3f), s.or(s.and(c, NIBBLES), byte_fields(s, a, 2, 3, 4))];
     let minimums = [s.and(b, 0x3f3f_3f3f), s.or(byte_fields(s, c, 4, 1, 0), byte_fields(s, b, 2, 3, 4))];
-    let fifth = if five { unsafe { gather32(s, rows, at + 16) } } else { [factors; 8] };
+    let fifth = if five { unsafe { run(s, sink, rows, at + 16) } } else { [factors; 8] };
     unrolled!(for pair in [0, 1, 2, 3] {
-        let bytes = unsafe { gather32(s, rows, at + if five { 48 } else { 16 } + pair * 32) };
+        let bytes = unsafe { run(s, sink, rows, at + if five { 48 } else { 16 } + pair * 32) };
         unrolled!(for nibble in [0, 1] {
             let part = pair * 2 + nibble;
             let mut codes = eight!(|i| byte_fields(s, bytes[i], 4, nibble, 0));
@@ -44,7 +50,7 @@ decoder!(Q2K, up_to(3), |s, tile, at, _, sink| {
     let (packed, factors) = (s.gather16(&tile.data, at), s.gather4(&tile.data, at + 80));
     let (d, d_min) = (f16(s, factors, 0), f16(s, factors, 1));
     unrolled!(for half in [0, 1] {
-        let pairs = gather32(s, &tile.data, at + 16 + half * 32);
+        let pairs = run(s, sink, &tile.data, at + 16 + half * 32);
         unrolled!(for quarter in [0, 1, 2, 3] {
             let word = s.shr(packed[half * 2 + quarter / 2], quarter % 2 * 16);
             sink.take(
@@ -65,9 +71,9 @@ decoder!(Q2K, up_to(3), |s, tile, at, _, sink| {
 decoder!(Q3K, centred(4), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (low, high) = ([s.gather4(rows, at + 96), s.gather4(rows, at + 100)], s.gather4(rows, at + 104));
-    let (third, d) = (gather32(s, rows, at), f16(s, s.gather4(rows, at + 106), 1));
+    let (third, d) = (run(s, sink, rows, at), f16(s, s.gather4(rows, at + 106), 1));
     unrolled!(for half in [0, 1] {
-        let pairs = gather32(s, rows, at + 32 + half * 32);
+        let pairs = run(s, sink, rows, at + 32 + half * 32);
         unrolled!(for quarter in [0, 1, 2, 3] {
             let (part, word) = (half * 4 + quarter, half * 2 + quarter / 2);
             let scales = s.or(byte_fields(s, low[word % 2], 4, half, 0), byte_fields(s, high, 2, word, 4));
@@ -88,8 +94,8 @@ decoder!(Q6K, centred(32), |s, tile, at, _, sink| {
     let rows = &tile.data;
     let (scales, d) = (s.gather16(rows, at + 192), f16(s, s.gather4(rows, at + 206), 1));
     unrolled!(for half in [0, 1] {
-        let low = [gather32(s, rows, at + half * 64), gather32(s, rows, at + half * 64 + 32)];
-        let high = gather32(s, rows, at + 128 + half * 32);
+        let low = [run(s, sink, rows, at + half * 64), run(s, sink, rows, at + half * 64 + 32)];
+        let high = run(s, sink, rows, at + 128 + half * 32);
         unrolled!(for quarter in [0, 1, 2, 3] {
             let low = &low[quarter % 2];
             let pair = s.shl(scales[half * 2 + quarter / 2], 16 - quarter % 2 * 16);

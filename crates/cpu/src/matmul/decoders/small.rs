@@ -101,5 +101,5 @@ small!(Q5_1, up_to(31), |s, tile, at, _| shifted(
 ));
 
 small!(Q8_0, Coding::Signed { largest: 128 }, |s, tile, at, _| {
-    Blocks::scaled(gather32(s, &tile.data, at + 2), f16(s, s.gather4(&tile.data, at), 0))
+    Blocks::scaled(s.gather32(&tile.data, at + 2), f16(s, s.gather4(&tile.data, at), 0))
 });
