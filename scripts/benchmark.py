@@ -163,7 +163,7 @@ class Bench:
         cost = plan["bytes_per_token"]
         for gib in (10, 5):
             ours, peer = self.squeezed(model, gib, 0, 32, 4)
-            limit = min(self.limits["ram"] / cost["ram"], disk / max(ours.read, 1))
+            limit = self.limits["ram"] / cost["ram"]
             row(f"{model.name} in {gib} GiB, decode, tok/s", ours.rate, peer.rate, limit)
             row(f"{model.name} in {gib} GiB, MB read a token", ours.read / 1e6, peer.read / 1e6, None)
         ours, peer = self.squeezed(model, 10, PROMPT, 0, 2)
