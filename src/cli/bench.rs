@@ -42,16 +42,12 @@ pub fn run(arguments: &args::Bench) -> Result<(), Failure> {
             *remedy = remedy.replace("--context", "--prompt-tokens and --gen-tokens that add up to");
         }
     }
-    let mut engine = load(plan?)?;
+    let mut engine = load(plan?, true)?;
     let result = repeat(&mut engine, arguments);
     stats.conclude(&engine, result)
 }
 
 fn repeat(engine: &mut Engine, arguments: &args::Bench) -> Result<(), Failure> {
-    if engine.plan().holds_all_experts() {
-        let mut progress = Progress::default();
-        engine.preload(&mut |share| progress.show(share, format_args!("loading experts")))?;
-    }
     let mut random = fastrand::Rng::with_seed(arguments.seed);
     let mut runs = Vec::new();
     for _ in 0..arguments.repeat.get() {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use forebay_engine::plan::DEFAULT_CONTEXT;
 use forebay_engine::{Engine, Feed, Logits, Observer};
 
-use super::{Failure, Progress, Stats, args, interrupt, is_stream, load, open, read_text};
+use super::{Failure, Progress, Stats, args, create, interrupt, is_stream, load, open, read_text};
 use crate::model::Workload;
 
 /// Several times the ids of the longest context.
@@ -24,8 +24,8 @@ pub fn run(arguments: &args::Logits) -> Result<(), Failure> {
 
     let unwritable = |cause| Failure::file("write", out)(cause);
     let (path, draft) = destination(out).map_err(unwritable)?;
-    let mut engine = load(plan)?;
-    let file = File::create(draft.as_ref().unwrap_or(&path)).map_err(unwritable);
+    let mut engine = load(plan, false)?;
+    let file = create(draft.as_ref().unwrap_or(&path)).map_err(unwritable);
     let mut result = file.and_then(|file| write(&mut engine, &ids, file, out));
     if let Some(draft) = draft {
         result = result.and_then(|()| fs::rename(&draft, path).map_err(unwritable));

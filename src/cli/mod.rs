@@ -8,7 +8,9 @@ mod logits;
 mod run;
 mod stats;
 
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -63,8 +65,10 @@ pub fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         // A reader such as `head` has all that it wants.
-        Err(Failure::Stdout(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => {
-            console::say("stopped, since stdout was closed");
+        Err(Failure::Stdout(cause) | Failure::File { cause, .. })
+            if cause.kind() == io::ErrorKind::BrokenPipe =>
+        {
+            console::say("stopped, since the output was closed");
             ExitCode::SUCCESS
         }
         Err(Failure::Interrupted) => ExitCode::from(130),
@@ -99,9 +103,13 @@ fn open(common: &Common) -> Result<Model, Failure> {
     })?)
 }
 
-fn load(plan: Plan) -> Result<Engine, Failure> {
+/// With `preload`, reads the experts too if all of them fit.
+fn load(plan: Plan, preload: bool) -> Result<Engine, Failure> {
     let mut progress = Progress::default();
-    let engine = plan.load(&mut |share| progress.show(share, format_args!("loading")))?;
+    let mut engine = plan.load(&mut |share| progress.show(share, format_args!("loading")))?;
+    if preload && engine.plan().holds_all_experts() {
+        engine.preload(&mut |share| progress.show(share, format_args!("loading experts")))?;
+    }
     // From here on there is something to clean up, and statistics to write.
     interrupt::catch()?;
     Ok(engine)
@@ -110,6 +118,16 @@ fn load(plan: Plan) -> Result<Engine, Failure> {
 /// Whether a path names an open stream, such as `/dev/stdout`, which may lead to someone else's file.
 fn is_stream(path: &Path) -> bool {
     ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start))
+}
+
+/// Empties a file, but adds to a stream. The standard streams keep their own place in a file.
+fn create(path: &Path) -> io::Result<File> {
+    match path.to_str() {
+        Some("/dev/stdout") => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+        Some("/dev/stderr") => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        _ if is_stream(path) => File::options().append(true).open(path),
+        _ => File::create(path),
+    }
 }
 
 fn print(text: &str) -> Result<(), Failure> {

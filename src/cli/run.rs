@@ -41,7 +41,7 @@ pub fn run(arguments: &args::Run) -> Result<(), Failure> {
     let first = talk.request(&text, prompt.as_deref().unwrap_or("."))?;
     plan.admit(&first.ids)?;
 
-    let mut session = Session::new(load(plan)?, text);
+    let mut session = Session::new(load(plan, false)?, text);
     let result = match prompt {
         Some(_) => talk.answer(&mut session, first.last()).and_then(|reply| match reply.end {
             End::Stopped => Err(Failure::Interrupted),

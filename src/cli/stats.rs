@@ -1,7 +1,7 @@
 //! `--stats`.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use forebay_engine::{Engine, plan};
@@ -9,10 +9,10 @@ use forebay_experts::Counts;
 use forebay_program::Program;
 use serde_json::{Value, json};
 
-use super::{Common, Failure, is_stream};
+use super::{Common, Failure, create, is_stream};
 use crate::Plan;
 
-/// Where statistics are yet to go. A command that ends before it has a device lists none.
+/// Where statistics go.
 pub struct Stats<'a>(Option<(File, &'a Path)>);
 
 fn device(name: &str, program: &Program, plan: &plan::Plan, counts: Counts) -> Value {
@@ -20,12 +20,23 @@ fn device(name: &str, program: &Program, plan: &plan::Plan, counts: Counts) -> V
     json!({ "name": name, "layers": program.layers.len(), "slots": plan.slots, "hits": hits, "misses": misses })
 }
 
+/// Whether what is written can be replaced later.
+fn rewritable(file: &File, path: &Path) -> io::Result<bool> {
+    Ok(!is_stream(path) && file.metadata()?.is_file())
+}
+
 impl<'a> Stats<'a> {
-    /// Opens the file before the work, so that a bad path costs none.
+    /// Opens the file before the work, so that a bad path costs none. However the command then
+    /// ends, a file holds JSON: without devices, if none was loaded.
     pub fn open(common: &'a Common) -> Result<Self, Failure> {
         let Some(path) = &common.stats else { return Ok(Self(None)) };
-        let file = if is_stream(path) { File::options().append(true).open(path) } else { File::create(path) };
-        Ok(Self(Some((file.map_err(Failure::file("write", path))?, path))))
+        let file = create(path).map_err(Failure::file("write", path))?;
+        let rewritable = rewritable(&file, path).map_err(Failure::file("write", path))?;
+        let mut stats = Self(Some((file, path)));
+        if rewritable {
+            stats.write(&[], 0)?;
+        }
+        Ok(stats)
     }
 
     /// Writes them whether the work succeeded or not. Its failure comes first.
@@ -39,16 +50,15 @@ impl<'a> Stats<'a> {
     }
 
     fn write(&mut self, devices: &[Value], disk_bytes: u64) -> Result<(), Failure> {
-        let Some((mut file, path)) = self.0.take() else { return Ok(()) };
+        let Some((file, path)) = &mut self.0 else { return Ok(()) };
         let peak = forebay_host::peak_resident();
         let stats = json!({ "devices": devices, "disk_bytes": disk_bytes, "peak_resident_bytes": peak });
-        file.write_all(format!("{stats:#}\n").as_bytes()).map_err(Failure::file("write", path))
-    }
-}
-
-impl Drop for Stats<'_> {
-    fn drop(&mut self) {
-        // Whatever ended the command early is the failure to report.
-        let _ = self.write(&[], 0);
+        let mut write = || {
+            if rewritable(file, path)? {
+                file.set_len(0).and_then(|()| file.rewind())?;
+            }
+            file.write_all(format!("{stats:#}\n").as_bytes())
+        };
+        write().map_err(Failure::file("write", path))
     }
 }

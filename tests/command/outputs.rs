@@ -131,6 +131,17 @@ fn index_topk_changes_only_rows_that_select() {
 }
 
 #[test]
+fn statistics_on_stdout_spare_what_else_is_there() {
+    let place = Place::new(Case::Granite);
+    let file = std::fs::File::create(place.path("both")).unwrap();
+    finish(place.command("plan --json --stats /dev/stdout").stdout(file), true);
+    let both = std::fs::read(place.path("both")).unwrap();
+    let both: Vec<Value> =
+        serde_json::Deserializer::from_slice(&both).into_iter().map(Result::unwrap).collect();
+    assert!(both[0]["devices"].is_array() && both[1]["reasons"].is_array());
+}
+
+#[test]
 fn a_closed_stdout_ends_every_command_quietly() {
     let place = Place::new(Case::Granite);
     for line in [
@@ -141,6 +152,6 @@ fn a_closed_stdout_ends_every_command_quietly() {
     ] {
         let (_, writer) = std::io::pipe().unwrap();
         let outcome = finish(place.command(line).stdout(Stdio::from(writer)), true);
-        assert!(outcome.stderr.contains("stdout was closed"), "{line}: {}", outcome.stderr);
+        assert!(outcome.stderr.contains("output was closed"), "{line}: {}", outcome.stderr);
     }
 }
