@@ -1,0 +1,1 @@
+//! Internal to Forebay: constrained decoding of tool calls and structured output.

@@ -1,0 +1,3 @@
+//! Internal to Forebay: the HTTP APIs.
+
+mod request;
