@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use forebay_sampling::{Sampler, Settings};
+use forebay_sampling::{Preferences, Sampler, Settings};
 use forebay_text::{Role, SamplingDefaults};
 
 use crate::Error;
-
-/// For a model whose publisher suggests no sampling settings.
-const FALLBACK: Settings = Settings { temperature: 0.7, top_k: 0, top_p: 1.0, min_p: 0.05, seed: 0 };
 
 /// A turn of a conversation. Its text stays text, even where it quotes a special token.
 #[derive(Clone, Debug)]
@@ -56,15 +53,8 @@ pub struct Generation {
 
 impl Generation {
     pub(crate) fn sampler(&self, model: &SamplingDefaults) -> Result<Sampler, Error> {
-        let silent = [model.temperature, model.top_p, model.min_p] == [None; 3] && model.top_k.is_none();
-        let base = if silent { FALLBACK } else { Settings::default() };
-        let settings = Settings {
-            temperature: self.temperature.or(model.temperature).unwrap_or(base.temperature),
-            top_k: self.top_k.or(model.top_k).unwrap_or(base.top_k),
-            top_p: self.top_p.or(model.top_p).unwrap_or(base.top_p),
-            min_p: self.min_p.or(model.min_p).unwrap_or(base.min_p),
-            seed: self.seed.unwrap_or_else(|| fastrand::u64(..)),
-        };
+        let Self { temperature, top_k, top_p, min_p, seed, .. } = *self;
+        let settings = Settings::merge(Preferences { temperature, top_k, top_p, min_p }, model.into(), seed);
         Sampler::new(settings).map_err(Error::request)
     }
 }

@@ -11,7 +11,7 @@ use forebay_experts::Files;
 use forebay_hub::{Hub, Name};
 use forebay_models::Overrides;
 use forebay_program::Program;
-use forebay_sampling::Sampler;
+use forebay_sampling::Scratch;
 
 use crate::backend::{Backend, Job};
 use crate::options::bytes;
@@ -106,12 +106,13 @@ impl Model {
             },
             sequences: if let Workload::Batch(sequences) = workload { sequences } else { 1 },
             snapshots: usize::from(matches!(workload, Workload::Text)),
+            sharing: None,
             all_logits: matches!(workload, Workload::Logits),
         };
         let text = match workload {
             Workload::Text => {
                 forebay_text::memory_bound(&self.checkpoint)
-                    + Sampler::memory_bound(program.vocab)
+                    + Scratch::memory_bound(program.vocab)
                     + PROMPT_COPIES * options.longest_prompt()
             }
             Workload::Logits | Workload::Batch(_) => 0,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use forebay_checkpoint::Checkpoint;
 use forebay_engine::{Engine, Feed, Logits, Observer, Sequence};
-use forebay_sampling::Sampler;
+use forebay_sampling::{Sampler, Scratch};
 use forebay_text::{ChatFormat, ChatOptions, Decoder, SamplingDefaults, Tokenizer};
 
 use crate::{End, Error, Generation, Message, Piece, Reply};
@@ -231,11 +231,13 @@ impl Session {
     ) -> Result<(), Error> {
         let tokenizer = &self.text.tokenizer;
         let mut writer = Writer { reply, listener, voice: request.voice, decoder: Decoder::default() };
+        let mut scratch = Scratch::default();
         let end = loop {
             if writer.reply.reply_tokens == request.max_tokens {
                 break End::MaxTokens;
             }
-            let token = request.sampler.sample(&logits, sequence.tokens().len()).map_err(Error::model)?;
+            let position = sequence.tokens().len();
+            let token = request.sampler.sample(&logits, None, position, &mut scratch).map_err(Error::model)?;
             writer.reply.reply_tokens += 1;
             if tokenizer.stop_ids().contains(&token) {
                 break End::Finished;

@@ -2,6 +2,8 @@
 
 use std::cmp::Ordering;
 
+use crate::row::{self, Row};
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
     pub id: u32,
@@ -16,7 +18,7 @@ impl Candidate {
     }
 }
 
-fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
+pub(crate) fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.logit.total_cmp(&a.logit).then(a.id.cmp(&b.id))
 }
 
@@ -24,28 +26,28 @@ pub(crate) fn mass(candidates: &[Candidate]) -> u64 {
     candidates.iter().map(|candidate| candidate.weight).sum()
 }
 
-/// Fills `out` with the best `k` logits, or with all if `k` is 0, in order of id.
-pub(crate) fn top_k(logits: &[f32], k: usize, out: &mut Vec<Candidate>) {
-    out.clear();
-    if k == 0 || k >= logits.len() {
-        out.reserve_exact(logits.len());
-        out.extend(logits.iter().enumerate().map(|(id, &logit)| Candidate::new(id, logit)));
-        return;
-    }
+/// Fills `out` with the best `k` finite logits in order of id. `k` is at least 1.
+pub(crate) fn top_k(row: &Row, k: usize, out: &mut Vec<Candidate>) {
     let prune = |out: &mut Vec<Candidate>| {
         let worst = out.select_nth_unstable_by(k - 1, best_first).1.logit;
         out.truncate(k);
         worst
     };
-    let room = (2 * k + 64).min(logits.len());
-    out.reserve_exact(room);
+    let room = 2 * k + 16;
+    out.clear();
+    out.reserve_exact(room.min(row.logits.len()));
     let mut floor = f32::NEG_INFINITY;
-    for (id, &logit) in logits.iter().enumerate() {
+    for (first, logits, peak) in row.blocks() {
         // A logit equal to the floor loses the tie, since its id is higher.
-        if logit > floor {
-            out.push(Candidate::new(id, logit));
-            if out.len() == room {
-                floor = prune(out);
+        if peak <= floor {
+            continue;
+        }
+        for (id, &logit) in (first..).zip(logits) {
+            if logit > floor {
+                out.push(Candidate::new(id, logit));
+                if out.len() == room {
+                    floor = prune(out);
+                }
             }
         }
     }
@@ -55,12 +57,38 @@ pub(crate) fn top_k(logits: &[f32], k: usize, out: &mut Vec<Candidate>) {
     out.sort_unstable_by_key(|candidate| candidate.id);
 }
 
-/// Keeps the fewest of the best candidates that hold a share `p` of the mass, in their present order.
-pub(crate) fn top_p(candidates: &mut Vec<Candidate>, p: f32, scratch: &mut Vec<Candidate>) {
-    let total = mass(candidates);
-    let mut wanted = ((total as f64 * f64::from(p)).ceil() as u64).clamp(1, total);
+/// A share `p` of a mass, and never nothing.
+pub(crate) fn wanted(total: u64, p: f32) -> u64 {
+    ((total as f64 * f64::from(p)).ceil() as u64).clamp(1, total)
+}
+
+/// Fills `out`, in order of id, with enough of the best tokens to hold a share `p` of the row's
+/// `total` mass, and returns that share.
+pub(crate) fn heaviest(row: &Row, total: u64, p: f32, out: &mut Vec<Candidate>) -> u64 {
+    let wanted = wanted(total, p);
+    // A few tokens usually hold enough, so the net widens only when they do not.
+    let mut least = crate::math::ONE;
+    out.clear();
+    out.reserve_exact(row.logits.len());
+    while mass(out) < wanted {
+        least = (least >> 6).max(1);
+        let floor = row::floor(least);
+        out.clear();
+        for (first, logits, _) in row.blocks().filter(|&(_, _, peak)| row.exponent(peak) >= floor) {
+            let heavy = (first..).zip(logits).filter(|&(_, &logit)| row.exponent(logit) >= floor);
+            out.extend(
+                heavy
+                    .map(|(id, &logit)| Candidate { weight: row.weight(logit), ..Candidate::new(id, logit) }),
+            );
+        }
+    }
+    wanted
+}
+
+/// Keeps the fewest of the best candidates that hold the `wanted` mass, in their present order.
+pub(crate) fn top_p(candidates: &mut Vec<Candidate>, mut wanted: u64, scratch: &mut Vec<Candidate>) {
     // Together, candidates lighter than this weigh less than what may be dropped.
-    let light = (total - wanted) / candidates.len() as u64;
+    let light = (mass(candidates) - wanted) / candidates.len() as u64;
     candidates.retain(|candidate| candidate.weight >= light);
 
     scratch.clear();

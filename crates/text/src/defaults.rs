@@ -1,4 +1,5 @@
 use forebay_checkpoint::{Checkpoint, Metadata};
+use forebay_sampling::Preferences;
 use serde_json::Value;
 
 use crate::{Error, files};
@@ -11,6 +12,12 @@ pub struct SamplingDefaults {
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
+}
+
+impl From<&SamplingDefaults> for Preferences {
+    fn from(&SamplingDefaults { temperature, top_k, top_p, min_p }: &SamplingDefaults) -> Self {
+        Self { temperature, top_k, top_p, min_p }
+    }
 }
 
 impl SamplingDefaults {
