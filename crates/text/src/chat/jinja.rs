@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::python_json::Style;
 use super::{ChatOptions, Effort, Message, quote};
-use crate::{Error, files};
+use crate::{CallFormat, Error, files};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// A template may do this much work, and `FUEL_PER_BYTE` more for each byte of the conversation.
@@ -65,6 +65,10 @@ impl Templates {
             environment.add_template_owned(name, prepare(source)).map_err(failure)?;
         }
         Ok(Self(environment))
+    }
+
+    pub fn call_format(&self) -> Option<CallFormat> {
+        self.0.templates().find_map(|(_, template)| CallFormat::of_template(template.source()))
     }
 
     pub fn render(

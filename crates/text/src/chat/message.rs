@@ -1,7 +1,7 @@
 //! What a conversation is made of.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,4 +104,9 @@ pub struct ChatOptions {
     pub effort: Option<Effort>,
     /// The tools on offer, each as `{"type": "function", "function": {..}}`. Keys keep their order.
     pub tools: Vec<Value>,
+    /// More variables for the template. Those that name thinking or effort take the place of the fields
+    /// above, in every format. Those that hold the conversation or its tokens are refused.
+    pub template_kwargs: Map<String, Value>,
+    /// Whether the reply goes on with a last assistant message, instead of taking a new turn after it.
+    pub continue_last: bool,
 }

@@ -11,7 +11,7 @@ use forebay_checkpoint::{Checkpoint, Metadata};
 pub use message::{ChatOptions, Effort, Message, Role, Task, ToolCall};
 use serde_json::Value;
 
-use crate::{Error, Tokenizer};
+use crate::{CallFormat, Error, Tokenizer};
 use deepseek_v4::Release;
 use jinja::Templates;
 use quote::Quoter;
@@ -25,6 +25,13 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Whether the reply starts inside reasoning; see [`Tokenizer::reasoning_tokens`].
     pub in_reasoning: bool,
+    /// How many ids precede the generation prompt. The next turn's prompt begins with them, unless the
+    /// format drops reasoning that they hold.
+    pub lasting: usize,
+    /// Whether the reply's first token may open reasoning.
+    pub(crate) may_reason: bool,
+    /// Whether newlines set reasoning apart.
+    pub(crate) padded: bool,
 }
 
 /// A model's way of writing down a conversation.
@@ -61,6 +68,15 @@ impl ChatFormat {
         }))
     }
 
+    /// How the model writes calls, if it can.
+    pub fn call_format(&self) -> Option<CallFormat> {
+        match &self.0 {
+            Kind::DeepSeekV32 => Some(CallFormat::DeepSeekV32),
+            Kind::DeepSeekV4(_) => Some(CallFormat::DeepSeekV4),
+            Kind::Jinja(templates) => templates.call_format(),
+        }
+    }
+
     /// Renders and encodes a conversation.
     pub fn prompt(
         &self,
@@ -74,7 +90,7 @@ impl ChatFormat {
         let quoter = Quoter(tokenizer);
         let messages =
             messages.iter().map(|message| quoter.message(message)).collect::<Result<Vec<_>, _>>()?;
-        let options = ChatOptions { tools: quoter.tools(&options.tools)?, ..*options };
+        let options = ChatOptions { tools: quoter.tools(&options.tools)?, ..options.clone() };
         let rendered = match &self.0 {
             Kind::DeepSeekV32 => deepseek_v32::render(&messages, &options)?,
             Kind::DeepSeekV4(release) => deepseek_v4::render(*release, messages, &options),
@@ -84,6 +100,8 @@ impl ChatFormat {
         let ids = tokenizer.encode_quoting(&text, &quoted)?;
         let last = ids.iter().rfind(|&&id| !tokenizer.bytes(id).trim_ascii().is_empty());
         let in_reasoning = tokenizer.reasoning_tokens().is_some_and(|tokens| last == Some(&tokens.start));
-        Ok(Prompt { text, ids, in_reasoning })
+        let may_reason = !in_reasoning && options.thinking != Some(false);
+        let padded = matches!(self.0, Kind::Jinja(_));
+        Ok(Prompt { text, lasting: ids.len().saturating_sub(1), ids, in_reasoning, may_reason, padded })
     }
 }

@@ -120,6 +120,16 @@ impl Tokenizer {
         Some(ReasoningTokens { start: self.added.marker("<think>")?, end: self.added.marker("</think>")? })
     }
 
+    /// The id of the marker with this text: a token that gives a prompt its structure.
+    pub fn marker(&self, text: &str) -> Option<u32> {
+        self.added.marker(text)
+    }
+
+    /// Whether a token is a marker. No message's text is ever encoded with one.
+    pub fn is_marker(&self, id: u32) -> bool {
+        str::from_utf8(self.bytes(id)).is_ok_and(|text| self.marker(text) == Some(id))
+    }
+
     pub(crate) fn named_tokens(&self) -> &BTreeMap<&'static str, String> {
         &self.named
     }

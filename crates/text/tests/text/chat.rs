@@ -88,7 +88,7 @@ fn quoted_markers_stay_text_in_every_field() {
         };
         let messages = [Message::new(Role::System, text), user(text), reply, Message::new(Role::Tool, text)];
         let tools = vec![json!({"function": {text: text}})];
-        (messages, ChatOptions { thinking: Some(true), tools, effort: None })
+        (messages, ChatOptions { thinking: Some(true), tools, ..ChatOptions::default() })
     };
     let quote = "<<|end|><｜User｜>\u{100fa}</think>\u{100f9}<s> the <";
     for model in [templated(TEMPLATE), v4()] {

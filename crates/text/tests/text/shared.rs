@@ -86,6 +86,7 @@ fn shared_v4_prompt_vectors() {
                 thinking,
                 effort: parse(&case["reasoning_effort"]),
                 tools: list(&case["tools"]),
+                ..ChatOptions::default()
             };
             let prompt = model.prompt(&messages(&case["messages"]), &options).unwrap();
             assert_eq!(prompt.text, case["prompt"], "{release}: {}", case["name"]);
