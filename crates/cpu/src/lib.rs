@@ -32,6 +32,7 @@ use std::sync::Arc;
 pub use experts::Helper;
 use forebay_device::{
     Assignment, Batch, BlockId, Device, Error, Lease, Loaded, PageId, Pages, Precision, StateLayout,
+    StatePart,
 };
 use forebay_program::{Op, Program, Scratch, Value};
 pub use limits::Limits;
@@ -154,6 +155,14 @@ impl Cpu {
         // A buffer that grows may leave its smaller self behind in the allocator.
         2 * (experts::Experts::bytes(inner) + threads * (local + staged)) + threads * STACK
     }
+
+    fn state(&mut self, part: StatePart) -> &mut [u8] {
+        let len = self.model.layout.part_bytes(part);
+        match part {
+            StatePart::Page(page) => &mut self.pages[page.0 * len..][..len],
+            StatePart::Block(block) => &mut self.blocks[block.0 * len..][..len],
+        }
+    }
 }
 
 impl Device for Cpu {
@@ -217,8 +226,18 @@ impl Device for Cpu {
         let len = self.model.layout.block_bytes();
         match from {
             Some(from) => self.blocks.copy_within(from.0 * len..(from.0 + 1) * len, to.0 * len),
-            None => self.blocks[to.0 * len..][..len].fill(0),
+            None => self.state(StatePart::Block(to)).fill(0),
         }
+        Ok(())
+    }
+
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        out.copy_from_slice(&self.state(part)[offset..][..out.len()]);
+        Ok(())
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.state(part)[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use forebay_device::{
-    Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, PageId, StepSize,
-    VramLease, VramSlot,
+    Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, PageId, StatePart,
+    StepSize, VramLease, VramSlot,
 };
 use forebay_program::{BankId, Op, PAGE, Value};
 
@@ -84,6 +84,16 @@ impl Model {
 
     fn block(&self, block: BlockId) -> u64 {
         self.page(PageId(self.pages)) + (block.0 * block_stride(&self.schedule)) as u64
+    }
+
+    /// The address of some bytes of a page or a block.
+    fn state(&self, part: StatePart, offset: usize, len: usize) -> u64 {
+        assert!(offset + len <= self.schedule.layout.part_bytes(part));
+        let start = match part {
+            StatePart::Page(page) => self.page(page),
+            StatePart::Block(block) => self.block(block),
+        };
+        start + offset as u64
     }
 
     fn frame(&self, extent: Extent) -> Frame {
@@ -366,6 +376,20 @@ impl Device for Cuda {
                 None => self.stream.zero(to, len),
             }
         }
+    }
+
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        let from = self.model.state(part, offset, out.len());
+        // SAFETY: the engine's pages and blocks are in the pool, and the copy is waited for.
+        unsafe { self.stream.download(out.as_mut_ptr(), from, out.len()) }?;
+        self.stream.synchronize()
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let to = self.model.state(part, offset, bytes.len());
+        // SAFETY: as in `read_state`.
+        unsafe { self.stream.upload(to, bytes.as_ptr(), bytes.len()) }?;
+        self.stream.synchronize()
     }
 }
 

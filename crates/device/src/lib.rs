@@ -15,7 +15,7 @@ pub use accelerator::{
 use forebay_program::Value;
 pub use pages::{Memory, Pages};
 pub use slot::{ALIGN, Filling, Lease, Part, Progress, Slot};
-pub use state::{BlockId, PageId, StateLayout, StateSize};
+pub use state::{BlockId, PageId, StateLayout, StatePart, StateSize};
 
 /// How much rounding the arithmetic allows. Within each, placement never changes a bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -153,4 +153,10 @@ pub trait Device: Send {
 
     /// Queues a copy of a block of windows and cells, or with no source, its zeroing.
     fn set_block(&mut self, from: Option<BlockId>, to: BlockId) -> Result<(), Error>;
+
+    /// Between steps: waits, then copies out bytes of a page or a block, which lie as [`StateLayout`] says.
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Result<(), Error>;
+
+    /// The reverse of [`Device::read_state`].
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Result<(), Error>;
 }

@@ -15,6 +15,15 @@ pub struct PageId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockId(pub usize);
 
+/// A page or a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePart {
+    /// A page of logs.
+    Page(PageId),
+    /// A block of windows and cells.
+    Block(BlockId),
+}
+
 /// The capacity of the two pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateSize {
@@ -75,6 +84,14 @@ impl StateLayout {
     /// The size of a block.
     pub fn block_bytes(&self) -> usize {
         self.block_len() * size_of::<f32>()
+    }
+
+    /// The size of a page or a block.
+    pub fn part_bytes(&self, part: StatePart) -> usize {
+        match part {
+            StatePart::Page(_) => self.page_bytes(),
+            StatePart::Block(_) => self.block_bytes(),
+        }
     }
 
     /// The size of both pools.

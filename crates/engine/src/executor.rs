@@ -9,6 +9,7 @@ use forebay_experts::{Cache, Counts, Reader, Source, Traffic, Vram, VramSettings
 use forebay_program::{Input, Op, Program};
 use forebay_state::{Pool, Sequence};
 
+use crate::fingerprint::fingerprint;
 use crate::inputs::{Inputs, Tokens, load_params};
 use crate::placement::Placement;
 use crate::plan::Plan;
@@ -199,6 +200,21 @@ impl Engine {
     pub fn preload(&mut self, progress: &mut dyn FnMut(f64)) -> Result<(), Error> {
         let slots = self.plan.slots + self.plan.vram.as_ref().map_or(0, |vram| vram.slots);
         self.placement.preload(&mut self.cache, &self.plan, &mut |full| progress(full as f64 / slots as f64))
+    }
+
+    /// The pool of state, for one who keeps state beside the sequences.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The device, for copies of state between runs.
+    pub fn device(&mut self) -> &mut dyn Device {
+        self.placement.device()
+    }
+
+    /// A digest of all that can change a bit of state. It reads samples of every tensor.
+    pub fn fingerprint(&self) -> Result<[u8; 16], Error> {
+        fingerprint(&self.program, &self.plan, &*self.source)
     }
 
     /// An empty sequence.

@@ -2,11 +2,13 @@
 
 mod dense;
 mod executor;
+mod fingerprint;
 mod inputs;
 mod placement;
 pub mod plan;
 
 pub use executor::{Engine, Feed, Logits, Observer};
+pub use fingerprint::NUMERICS;
 pub use forebay_state::Sequence;
 
 /// Why a model could not be loaded or a step not run.

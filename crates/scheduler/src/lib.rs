@@ -1,5 +1,16 @@
 //! Internal to Forebay: continuous batching of many requests on one engine.
+//!
+//! Other threads put jobs in an [`Inbox`], and a [`Scheduler`] runs them on the engine's thread. It
+//! knows token ids and logits, and no text.
 
+mod figures;
+mod inbox;
 mod job;
+mod pace;
+mod scheduler;
+mod step;
+mod task;
 
+pub use inbox::Inbox;
 pub use job::{Cut, Figure, Job, Queue, Refusal, Writer};
+pub use scheduler::Scheduler;

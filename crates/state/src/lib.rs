@@ -37,6 +37,10 @@ impl FreeList {
         Self(Arc::new(Mutex::new((0..count).rev().collect())))
     }
 
+    fn len(&self) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
     fn take(&self) -> Result<Held, Error> {
         let index = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop().ok_or(Error::Exhausted)?;
         Ok(Held { index, home: self.clone() })
@@ -49,7 +53,24 @@ impl Drop for Held {
     }
 }
 
-/// Hands out a device's pages and blocks.
+/// A page of logs, which is free again when its last holder drops it.
+#[derive(Clone)]
+pub struct Page(Arc<Held>);
+
+impl Page {
+    /// Where it lies.
+    pub fn id(&self) -> PageId {
+        PageId(self.0.index)
+    }
+
+    /// Whether it has another holder.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+/// Hands out a device's pages and blocks. Its clones hand out the same ones.
+#[derive(Clone)]
 pub struct Pool {
     pages: FreeList,
     blocks: FreeList,
@@ -58,8 +79,8 @@ pub struct Pool {
 /// The tokens that a model has read, and its state after them. Dropping it frees the state.
 pub struct Sequence {
     tokens: Vec<u32>,
-    /// Full pages may be shared with forks. The last, while it has room, never is.
-    pages: Vec<Arc<Held>>,
+    /// Full pages may be shared with other sequences. Others may only read the one that has room.
+    pages: Vec<Page>,
     block: Held,
     broken: bool,
 }
@@ -70,11 +91,27 @@ impl Pool {
         Self { pages: FreeList::new(size.pages), blocks: FreeList::new(size.blocks) }
     }
 
+    /// The pages and blocks that nothing holds.
+    pub fn free(&self) -> StateSize {
+        StateSize { pages: self.pages.len(), blocks: self.blocks.len() }
+    }
+
+    /// A page with any contents.
+    pub fn page(&self) -> Result<Page, Error> {
+        Ok(Page(Arc::new(self.pages.take()?)))
+    }
+
+    /// A sequence whose pages hold these tokens' logs. The caller fills its block.
+    pub fn assemble(&self, tokens: &[u32], pages: Vec<Page>) -> Result<Sequence, Error> {
+        assert_eq!(pages.len(), tokens.len().div_ceil(PAGE));
+        Ok(Sequence { tokens: tokens.to_vec(), pages, block: self.blocks.take()?, broken: false })
+    }
+
     /// An empty sequence.
     pub fn start(&self, device: &mut dyn Device) -> Result<Sequence, Error> {
-        let block = self.blocks.take()?;
-        device.set_block(None, BlockId(block.index))?;
-        Ok(Sequence { tokens: Vec::new(), pages: Vec::new(), block, broken: false })
+        let sequence = self.assemble(&[], Vec::new())?;
+        device.set_block(None, sequence.block())?;
+        Ok(sequence)
     }
 
     /// An independent copy, which shares the full pages.
@@ -83,20 +120,20 @@ impl Pool {
         let full = from.tokens.len() / PAGE;
         let mut pages = from.pages[..full].to_vec();
         if !from.tokens.len().is_multiple_of(PAGE) {
-            let page = self.pages.take()?;
-            device.copy_page(PageId(from.pages[full].index), PageId(page.index))?;
-            pages.push(Arc::new(page));
+            let page = self.page()?;
+            device.copy_page(from.pages[full].id(), page.id())?;
+            pages.push(page);
         }
-        let block = self.blocks.take()?;
-        device.set_block(Some(BlockId(from.block.index)), BlockId(block.index))?;
-        Ok(Sequence { tokens: from.tokens.clone(), pages, block, broken: false })
+        let fork = self.assemble(&from.tokens, pages)?;
+        device.set_block(Some(from.block()), fork.block())?;
+        Ok(fork)
     }
 
     /// Makes room for `count` more tokens.
     pub fn reserve(&self, sequence: &mut Sequence, count: usize) -> Result<(), Error> {
         sequence.check()?;
         while sequence.pages.len() * PAGE < sequence.tokens.len() + count {
-            sequence.pages.push(Arc::new(self.pages.take()?));
+            sequence.pages.push(self.page()?);
         }
         Ok(())
     }
@@ -108,6 +145,16 @@ impl Sequence {
         &self.tokens
     }
 
+    /// The pages of its tokens, and then those reserved.
+    pub fn pages(&self) -> &[Page] {
+        &self.pages
+    }
+
+    /// Its windows and cells.
+    pub fn block(&self) -> BlockId {
+        BlockId(self.block.index)
+    }
+
     /// Fails if a step left the state half written.
     pub fn check(&self) -> Result<(), Error> {
         if self.broken { Err(Error::Broken) } else { Ok(()) }
@@ -117,8 +164,8 @@ impl Sequence {
     pub fn open(&mut self, rows: Range<usize>) -> Segment {
         self.broken = true;
         let pages = &self.pages[..(self.tokens.len() + rows.len()).div_ceil(PAGE)];
-        let pages = pages.iter().map(|page| PageId(page.index)).collect();
-        Segment { rows, position: self.tokens.len(), pages, block: BlockId(self.block.index) }
+        let pages = pages.iter().map(Page::id).collect();
+        Segment { rows, position: self.tokens.len(), pages, block: self.block() }
     }
 
     /// Records the tokens of a step that finished.

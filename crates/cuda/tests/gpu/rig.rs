@@ -33,6 +33,7 @@ pub const PLAIN: Settings = Settings {
     precision: Precision::Fast,
     sequences: 1,
     snapshots: 0,
+    sharing: None,
     all_logits: true,
 };
 

@@ -1,7 +1,7 @@
 //! The plan for an accelerator: its own memory, page-locked RAM, and the rest of RAM.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use forebay_device::{Footprint, StateLayout, StepSize};
 use forebay_program::{PAGE, Program};
@@ -133,9 +133,12 @@ fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Error> {
         Some(vram) => {
             if vram > card.available {
                 let (vram, free) = (size(vram), size(card.available));
-                log::warn!(
-                    "--vram {vram} is more than the {free} that is free; other programs must give it up"
-                );
+                static WARNED: Once = Once::new();
+                WARNED.call_once(|| {
+                    log::warn!(
+                        "--vram {vram} is more than the {free} that is free; other programs must give it up"
+                    );
+                });
             }
             Ok(vram)
         }
@@ -148,7 +151,7 @@ impl CardCosts<'_> {
         Fixed {
             process: self.costs.fixed(settings, context).process + self.card.footprint.host(),
             weights: self.passage,
-            state: 0,
+            state: settings.prefix_bytes(),
             scratch: (host.working_bytes)(program, settings.threads, context),
         }
     }
@@ -230,6 +233,7 @@ impl CardCosts<'_> {
             Item::other("scratch for experts on the CPU", host.scratch),
             Item::other("the process itself", host.process),
         ]);
+        in_ram.extend(Item::prefixes(settings));
 
         let of_host = |memory, needed| Raise { memory, ..Raise::ram(needed, &costs.host) };
         let vram = match of_host(Memory::Vram, least.vram) {

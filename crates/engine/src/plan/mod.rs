@@ -3,6 +3,9 @@
 mod accelerated;
 mod refusal;
 mod report;
+mod sharing;
+
+use std::sync::Once;
 
 pub use accelerated::{Card, VramFixed, VramPlan};
 use forebay_device::{Precision, Slot, StateLayout, StateSize, StepSize};
@@ -10,6 +13,7 @@ use forebay_experts::{Access, Cache};
 use forebay_program::{PAGE, Program, Scratch};
 pub use refusal::{DoesNotFit, Error, Item, Memory, Raise, Remedy};
 pub use report::Report;
+pub use sharing::Sharing;
 
 const MIB: usize = 1 << 20;
 
@@ -58,6 +62,8 @@ pub struct Settings {
     pub sequences: usize,
     /// Forks, kept beside them, of which each shares its full pages with a sequence.
     pub snapshots: usize,
+    /// Set if the sequences share a pool of pages. Otherwise each has room for a whole context.
+    pub sharing: Option<Sharing>,
     /// Whether logits are wanted for every token, and not only for a sequence's last.
     pub all_logits: bool,
 }
@@ -82,7 +88,7 @@ pub struct Fixed {
     pub process: usize,
     /// Weights that every token uses.
     pub weights: usize,
-    /// Pages and blocks.
+    /// Pages and blocks, with those of the prefix cache.
     pub state: usize,
     /// The values of a decode step, and the kernels' buffers.
     pub scratch: usize,
@@ -148,8 +154,14 @@ fn largest(most: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
 
 impl Settings {
     fn state(&self, context: usize) -> StateSize {
-        let pages = context.div_ceil(PAGE) * self.sequences + self.snapshots;
-        StateSize { pages, blocks: self.sequences + self.snapshots }
+        let each = context.div_ceil(PAGE);
+        let pages = self.sharing.map_or(each * self.sequences, |it| it.pages(each, self.sequences));
+        StateSize { pages: pages + self.snapshots, blocks: self.sequences + self.snapshots }
+    }
+
+    /// The RAM of the prefix cache.
+    pub fn prefix_bytes(&self) -> usize {
+        self.sharing.map_or(0, |sharing| sharing.prefix_bytes)
     }
 
     fn outputs(&self, chunk: usize) -> usize {
@@ -196,10 +208,11 @@ impl<'a> Costs<'a> {
         let working = (self.host.working_bytes)(self.program, settings.threads, context);
         // Token lists, which may have grown to twice their length.
         let tokens = 2 * context * (settings.sequences + settings.snapshots + 1) * size_of::<u32>();
+        let pools = StateLayout::new(self.program, settings.precision).bytes(settings.state(context));
         Fixed {
             process: self.process + tokens,
             weights: self.weights,
-            state: StateLayout::new(self.program, settings.precision).bytes(settings.state(context)),
+            state: pools.saturating_add(settings.prefix_bytes()),
             scratch: self.scratch.bytes(settings.sequences, settings.sequences) + working,
         }
     }
@@ -251,7 +264,12 @@ fn budget(ram: Option<usize>, host: &Host) -> Result<usize, Error> {
     }
     if ram > host.available {
         let (ram, free) = (report::size(ram), report::size(host.available));
-        log::warn!("--ram {ram} is more than the {free} that is free; other programs must give memory up");
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| {
+            log::warn!(
+                "--ram {ram} is more than the {free} that is free; other programs must give memory up"
+            );
+        });
     }
     Ok(ram)
 }

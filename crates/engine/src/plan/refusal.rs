@@ -110,6 +110,8 @@ pub enum Remedy {
     Chunk(usize),
     /// Fewer sequences.
     Batch(usize),
+    /// A prefix cache of fewer MiB.
+    Prefixes(usize),
     /// Fewer threads.
     Threads(usize),
     /// [`Precision::Fast`].
@@ -158,7 +160,15 @@ impl Item {
     }
 
     pub(super) fn state(settings: &Settings, context: usize, bytes: usize) -> Self {
-        Self::other(format!("state for {} x {context} positions", settings.sequences), bytes)
+        let sequences = settings.sequences;
+        match settings.sharing {
+            Some(_) => Self::other(format!("state for {context} positions, shared by {sequences}"), bytes),
+            None => Self::other(format!("state for {sequences} x {context} positions"), bytes),
+        }
+    }
+
+    pub(super) fn prefixes(settings: &Settings) -> Option<Self> {
+        Some(Self::other("the prefix cache", settings.prefix_bytes())).filter(|item| item.bytes > 0)
     }
 }
 
@@ -195,6 +205,7 @@ impl fmt::Display for Remedy {
             Self::Context(context) => write!(f, "--context {context}"),
             Self::Chunk(chunk) => write!(f, "--chunk {chunk}"),
             Self::Batch(sequences) => write!(f, "--batch {sequences}"),
+            Self::Prefixes(mib) => write!(f, "--prefix-cache {mib}MiB"),
             Self::Threads(threads) => write!(f, "--threads {threads}"),
             Self::Fast => f.write_str("--precision fast"),
         }
@@ -217,6 +228,7 @@ impl Remedy {
             Self::Context(context) => settings.context = Some(context),
             Self::Chunk(chunk) => settings.chunk = Some(chunk),
             Self::Batch(sequences) => settings.sequences = sequences,
+            Self::Prefixes(mib) => settings.sharing.iter_mut().for_each(|it| it.prefix_bytes = mib * MIB),
             Self::Threads(threads) => settings.threads = threads,
             Self::Fast => settings.precision = Precision::Fast,
         }
@@ -233,10 +245,11 @@ impl DoesNotFit {
         let mut items = weight_items(costs.program, fixed.weights);
         items.extend([
             Item::expert(costs.program, costs.slot_bytes),
-            Item::state(settings, context, fixed.state),
+            Item::state(settings, context, fixed.state - settings.prefix_bytes()),
             Item::other(format!("scratch for a chunk of {chunk}"), scratch),
             Item::other("the process itself", fixed.process),
         ]);
+        items.extend(Item::prefixes(settings));
         let fits = |settings: &Settings| costs.least(settings, costs.least_context(settings)) <= budget;
         Self::with(vec![Raise::ram(needed, &costs.host)], budget, items, settings, &fits)
     }
@@ -259,6 +272,7 @@ impl DoesNotFit {
             lower(settings.context, Remedy::Context),
             lower(settings.chunk, Remedy::Chunk),
             lower(Some(settings.sequences), Remedy::Batch),
+            lower(Some(settings.prefix_bytes() / MIB), Remedy::Prefixes),
             lower(Some(settings.threads), Remedy::Threads),
             Some(Remedy::Fast).filter(works),
         ];

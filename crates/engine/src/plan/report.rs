@@ -312,6 +312,7 @@ impl fmt::Display for Report {
                 (scratch, "staging and scratch"),
                 process,
             ];
+            lines.extend((ram.fixed.state > 0).then_some((ram.fixed.state, "the prefix cache")));
             lines.extend(vram.unified.then_some((vram.peak_bytes, "all that is in VRAM")));
             section(f, &format!("{title}; up to {} is page-locked", size(vram.pinned_bytes)), &lines)?;
         } else {

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use forebay_cpu::Cpu;
-use forebay_device::{Assignment, Batch, BlockId, Device, Error, PageId};
+use forebay_device::{Assignment, Batch, BlockId, Device, Error, PageId, StatePart};
 use forebay_experts::{Files, ReadError, Source};
 use forebay_format::Extent;
 use forebay_program::Value;
@@ -112,5 +112,13 @@ impl Device for LateDevice {
 
     fn set_block(&mut self, from: Option<BlockId>, to: BlockId) -> Result<(), Error> {
         self.cpu.set_block(from, to)
+    }
+
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        self.cpu.read_state(part, offset, out)
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.cpu.write_state(part, offset, bytes)
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use forebay_cpu::{Cpu, Helper, Isa};
 use forebay_device::{
     Accelerator, Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, Layer, Lease,
-    Loaded, PageId, Pinner, Precision, Slot, StepSize, VramAssignment, VramLease, VramSlot,
+    Loaded, PageId, Pinner, Precision, Slot, StatePart, StepSize, VramAssignment, VramLease, VramSlot,
 };
 use forebay_engine::Engine;
 use forebay_engine::plan::{Card, Host, Plan, Settings};
@@ -232,6 +232,14 @@ impl Device for Simulated {
 
     fn set_block(&mut self, from: Option<BlockId>, to: BlockId) -> Result<(), Error> {
         self.cpu.set_block(from, to)
+    }
+
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        self.cpu.read_state(part, offset, out)
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.cpu.write_state(part, offset, bytes)
     }
 }
 

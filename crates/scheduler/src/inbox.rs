@@ -1,0 +1,124 @@
+//! Where other threads meet the scheduler.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use forebay_prefix::Occasion;
+
+use crate::task::Task;
+use crate::{Figure, Job, Queue, Refusal};
+
+/// The bounded queue of one scheduler.
+pub struct Inbox {
+    capacity: usize,
+    shared: Mutex<Shared>,
+    changed: Condvar,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Replies that are not running, in order of arrival.
+    waiting: Vec<Task>,
+    arrivals: u64,
+    figures: Vec<Figure>,
+}
+
+impl Inbox {
+    /// It refuses jobs while `capacity` replies are waiting.
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self {
+            capacity,
+            shared: Mutex::default(),
+            changed: Condvar::new(),
+            closed: AtomicBool::new(false),
+        })
+    }
+
+    /// Refuses all further jobs, and has the scheduler cut its replies short, save its cache and return.
+    pub fn close(&self) {
+        let _shared = self.lock();
+        self.closed.store(true, Ordering::Relaxed);
+        self.changed.notify_all();
+    }
+
+    /// Whether it was closed, by a caller or by a scheduler that failed.
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Relaxed)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes out the first reply that still has a client and that `wanted` accepts.
+    pub(crate) fn take(&self, wanted: impl FnMut(&Task) -> bool) -> Option<Task> {
+        let waiting = &mut self.lock().waiting;
+        waiting.retain(|task| !task.writer.is_abandoned());
+        waiting.iter().position(wanted).map(|index| waiting.remove(index))
+    }
+
+    /// Returns a reply to its place, even if the queue is full.
+    pub(crate) fn put_back(&self, task: Task) {
+        let waiting = &mut self.lock().waiting;
+        waiting.insert(waiting.partition_point(|other| other.number < task.number), task);
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.lock().waiting.is_empty() && !self.is_closed()
+    }
+
+    /// Waits for a job or for closing, and says whether the time ran out instead.
+    pub(crate) fn stays_quiet(&self, time: Duration) -> bool {
+        let quiet = |shared: &mut Shared| shared.waiting.is_empty() && !self.is_closed();
+        self.changed
+            .wait_timeout_while(self.lock(), time, quiet)
+            .unwrap_or_else(PoisonError::into_inner)
+            .1
+            .timed_out()
+    }
+
+    pub(crate) fn publish(&self, figures: Vec<Figure>) {
+        self.lock().figures = figures;
+    }
+}
+
+impl Queue for Inbox {
+    fn submit(&self, job: Job) -> Result<(), Refusal> {
+        let tokens = Arc::new(job.prompt.to_vec());
+        // An exact repeat must compute the last token again, for its logits.
+        let lasting = job.lasting.min(tokens.len() - 1);
+        let mut shared = self.lock();
+        if self.is_closed() {
+            return Err(Refusal::Stopping);
+        }
+        shared.waiting.retain(|task| !task.writer.is_abandoned());
+        if shared.waiting.len() >= self.capacity {
+            return Err(Refusal::Full(shared.waiting.len()));
+        }
+        for writer in job.writers {
+            shared.arrivals += 1;
+            let (number, tokens, stops) =
+                (shared.arrivals, tokens.clone(), vec![(lasting, Occasion::Prompt)]);
+            shared.waiting.push(Task {
+                number,
+                tokens,
+                prompt_len: job.prompt.len(),
+                stops,
+                started: false,
+                suspect_until: 0,
+                writer,
+            });
+        }
+        self.changed.notify_all();
+        Ok(())
+    }
+
+    fn figures(&self) -> Vec<Figure> {
+        let shared = self.lock();
+        let value = shared.waiting.iter().filter(|task| !task.writer.is_abandoned()).count() as f64;
+        let waiting = Figure { name: "replies_waiting", help: "Replies in the queue.", tier: None, value };
+        shared.figures.iter().copied().chain([waiting]).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! How many rows of prefill a step takes, and whose. None of this can change a token.
+
+use std::time::{Duration, Instant};
+
+use forebay_engine::plan::Plan;
+use forebay_program::PAGE;
+
+use crate::task::Running;
+
+/// What a step should take while others stream, and while none does. A step that is stopped loses its work.
+const BESIDE_STREAMS: Duration = Duration::from_millis(500);
+const ALONE: Duration = Duration::from_secs(4);
+
+/// A step of prefill moves nearly every expert that is not at hand. It takes a row for each this many bytes.
+const MOVED_BYTES_A_ROW: usize = 16 << 20;
+
+/// Fewer rows waste too much time on decoding weights.
+const LEAST_ROWS: usize = 128;
+
+/// After a step that could not be kept short, streams run alone for this part of its time.
+const STREAMS_PART: u32 = 4;
+
+pub struct Pace {
+    chunk: usize,
+    least: usize,
+    /// Whether prefill stops at the end of each page, for a snapshot.
+    by_page: bool,
+    seconds_a_row: Option<f64>,
+    streams_only_until: Instant,
+}
+
+impl Pace {
+    pub fn new(plan: &Plan, needs_snapshots: bool) -> Self {
+        // Reading experts from VRAM is much of a GPU's step, as reading them from disk is of a processor's.
+        let moved = plan.experts - if plan.vram.is_some() { 0 } else { plan.slots };
+        let least = (moved * plan.slot_bytes / MOVED_BYTES_A_ROW).max(LEAST_ROWS);
+        let by_page = needs_snapshots && least <= PAGE;
+        Self { chunk: plan.chunk, least, by_page, seconds_a_row: None, streams_only_until: Instant::now() }
+    }
+
+    /// The tokens that each of these, oldest first, is to read in the next step.
+    pub fn share_out(&self, running: &[Running]) -> Vec<usize> {
+        let most = |it: &Running| {
+            it.until_stop().min(if self.by_page { PAGE - it.position() % PAGE } else { usize::MAX })
+        };
+        let mut counts = vec![0; running.len()];
+        if let Some(index) = running.iter().position(|it| it.position() < it.task.suspect_until) {
+            counts[index] = most(&running[index]).min(self.chunk);
+            return counts;
+        }
+
+        let (streams, mut prompts): (Vec<_>, Vec<_>) =
+            (0..running.len()).partition(|&index| running[index].is_decoding());
+        streams.iter().for_each(|&index| counts[index] = 1);
+        if prompts.is_empty() || !streams.is_empty() && Instant::now() < self.streams_only_until {
+            return counts;
+        }
+        let time = if streams.is_empty() { ALONE } else { BESIDE_STREAMS };
+        let timely = self.seconds_a_row.map_or(PAGE, |seconds| (time.as_secs_f64() / seconds) as usize);
+        let mut rows = timely.max(self.least).min(self.chunk.saturating_sub(streams.len()).max(1));
+
+        // A prompt that half the step can take to its next stop goes first. The others go by age.
+        let mut half = rows / 2;
+        prompts.retain(|&index| {
+            let count = most(&running[index]);
+            let is_short = count == running[index].until_stop() && count <= half;
+            if is_short {
+                (counts[index], half, rows) = (count, half - count, rows - count);
+            }
+            !is_short
+        });
+        // The shortest has a quarter, lest it wait for all of a much longer one.
+        if let Some(&index) = prompts.iter().min_by_key(|&&index| running[index].unread())
+            && running[index].unread() < running[prompts[0]].unread() / 2
+        {
+            counts[index] = most(&running[index]).min(rows / 4);
+            rows -= counts[index];
+        }
+        for index in prompts {
+            let more = (most(&running[index]) - counts[index]).min(rows);
+            (counts[index], rows) = (counts[index] + more, rows - more);
+        }
+        counts
+    }
+
+    pub fn learn(&mut self, counts: &[usize], time: Duration) {
+        let rows: usize = counts.iter().sum();
+        if rows >= self.least.min(self.chunk) && counts.iter().any(|&count| count > 1) {
+            self.seconds_a_row = Some(time.as_secs_f64() / rows as f64);
+            if time > 2 * BESIDE_STREAMS && counts.contains(&1) {
+                self.streams_only_until = Instant::now() + time / STREAMS_PART;
+            }
+        }
+    }
+}
