@@ -129,6 +129,8 @@ pub enum Failure {
     Context { tokens: usize, context: usize },
     /// The queue is full, or the server is stopping. The same request may succeed later.
     Busy(forebay_scheduler::Refusal),
+    /// Other requests hold the memory that this one needs. It may succeed later.
+    Crowded,
     /// The server is at fault.
     Internal(String),
 }

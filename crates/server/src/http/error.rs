@@ -44,6 +44,7 @@ impl Error {
                  tokens; shorten it, or start the server with a larger --context"
             ),
             Failure::Busy(refusal) => refusal.to_string(),
+            Failure::Crowded => "too many large requests are under way; try again shortly".into(),
         }
     }
 }
@@ -53,7 +54,9 @@ impl From<Failure> for Error {
         let (status, code) = match failure {
             Failure::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request"),
             Failure::Context { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
-            Failure::Busy(Refusal::Full(_)) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Failure::Busy(Refusal::Full(_)) | Failure::Crowded => {
+                (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded")
+            }
             Failure::Busy(Refusal::Stopping) => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "server_error"),
         };

@@ -1,11 +1,23 @@
 //! From the inner request to a job for the scheduler, and from its tokens to events.
 
-use std::sync::Arc;
+mod pool;
+mod prepare;
+mod prompt;
+mod replies;
+mod worker;
+mod writer;
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use forebay_sampling::Scratch;
 use forebay_scheduler::{Figure, Queue};
 use forebay_text::{ChatFormat, SamplingDefaults, Tokenizer};
 
-use crate::request::{Event, Failure, Input, Request};
+pub use replies::Replies;
+
+use crate::request::{Failure, Input, Request};
+use pool::Pool;
+use worker::Worker;
 
 /// What the server knows of the model that it serves.
 pub struct Model {
@@ -25,37 +37,44 @@ pub struct Model {
 
 /// The most memory that the service holds, beside the tokenizer and the requests as they came.
 pub fn memory_bound(vocab: usize, context: usize, running: usize, waiting: usize) -> u64 {
-    (32 * vocab + 4 * context * (running + waiting)) as u64
+    let [vocab64, context64, running, waiting] = [vocab, context, running, waiting].map(|n| n as u64);
+    // A prompt's ids, and the allowances of its claims: for events, for its settings and for its reply.
+    let each = 4 * context64 + 3 * pool::ALLOWANCE as u64;
+    // The penalties count each distinct token of a reply, in a list that doubles.
+    let counts = 24 * context64.min(vocab64);
+    Scratch::memory_bound(vocab)
+        + prompt::memory_bound(context)
+        + pool::SIZE as u64
+        + running.saturating_mul(each + counts)
+        + waiting.saturating_mul(each)
 }
 
 pub struct Service {
-    model: Model,
+    shared: Arc<Shared>,
     queue: Arc<dyn Queue>,
+    worker: Worker,
 }
 
-/// The replies to one request. Dropping it abandons them.
-pub struct Replies {
-    pub prompt_tokens: usize,
-}
-
-impl Replies {
-    /// The next event and its choice, or `None` once every choice has ended. It is cancel-safe.
-    pub async fn next(&mut self) -> Option<(usize, Event)> {
-        None
-    }
+/// What preparation and the writers have in common.
+struct Shared {
+    model: Model,
+    /// Writers take turns on one thread, so they need only one.
+    scratch: Mutex<Scratch>,
+    pool: Pool,
 }
 
 impl Service {
     pub fn new(model: Model, queue: Arc<dyn Queue>) -> Self {
-        Self { model, queue }
+        let shared = Shared { model, scratch: Mutex::default(), pool: Pool::default() };
+        Self { shared: Arc::new(shared), queue, worker: Worker::new() }
     }
 
     pub fn name(&self) -> &str {
-        &self.model.name
+        &self.shared.model.name
     }
 
     pub fn context(&self) -> usize {
-        self.model.context
+        self.shared.model.context
     }
 
     pub fn figures(&self) -> Vec<Figure> {
@@ -63,12 +82,25 @@ impl Service {
     }
 
     /// Prepares a request and queues it. Every refusal comes here, before any event.
-    pub async fn submit(&self, _: Request) -> Result<Replies, Failure> {
-        Err(Failure::Internal("requests are not served yet".into()))
+    pub async fn submit(&self, request: Request) -> Result<Replies, Failure> {
+        let shared = self.shared.clone();
+        let (job, replies) = self.worker.run(move || prepare::job(&shared, request)).await?;
+        self.queue.submit(job).map_err(Failure::Busy)?;
+        Ok(replies)
     }
 
-    /// The length of a prompt, whether or not it fits the context.
-    pub async fn count(&self, _: Input) -> Result<usize, Failure> {
-        Err(Failure::Internal("requests are not served yet".into()))
+    /// The length of a prompt, whether or not it fits the context, unless it is too large to encode.
+    pub async fn count(&self, input: Input) -> Result<usize, Failure> {
+        let shared = self.shared.clone();
+        self.worker.run(move || Ok(prompt::encode(&shared.model, &input)?.ids().len())).await
     }
+}
+
+fn invalid(field: &str, message: impl ToString) -> Failure {
+    Failure::Invalid { field: Some(field.into()), message: message.to_string() }
+}
+
+/// A panic in one reply must leave the others whole, and nothing behind these locks can be left half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

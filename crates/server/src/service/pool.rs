@@ -1,0 +1,64 @@
+//! Memory whose use depends on the client: unread events, grammars, and what a reply keeps of its request.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// What all claims together may hold beyond their allowances.
+pub const SIZE: usize = 32 << 20;
+/// What a claim may hold whatever the others do.
+pub const ALLOWANCE: usize = 32 << 10;
+
+#[derive(Clone, Default)]
+pub struct Pool(Arc<AtomicUsize>);
+
+/// Bytes that are counted until it is dropped.
+pub struct Claim {
+    pool: Pool,
+    bytes: usize,
+}
+
+impl Pool {
+    pub fn claim(&self) -> Claim {
+        Claim { pool: self.clone(), bytes: 0 }
+    }
+}
+
+impl Claim {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether there was room. Shrinking always succeeds.
+    pub fn resize(&mut self, bytes: usize) -> bool {
+        let (old, new) = (self.bytes.saturating_sub(ALLOWANCE), bytes.saturating_sub(ALLOWANCE));
+        let change = |used: usize| (used - old).checked_add(new).filter(|&used| used <= SIZE);
+        let fits =
+            old == new || self.pool.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change).is_ok();
+        if fits {
+            self.bytes = bytes;
+        }
+        fits
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_pool_leaves_each_claim_its_allowance() {
+        let pool = Pool::default();
+        let (mut greedy, mut modest) = (pool.claim(), pool.claim());
+        assert!(!greedy.resize(usize::MAX) && !greedy.resize(SIZE + ALLOWANCE + 1));
+        assert!(greedy.resize(SIZE + ALLOWANCE));
+        assert!(modest.resize(ALLOWANCE) && !modest.resize(ALLOWANCE + 1));
+        drop(greedy);
+        assert!(modest.resize(SIZE + ALLOWANCE));
+    }
+}

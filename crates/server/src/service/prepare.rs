@@ -1,0 +1,104 @@
+//! Checks a request against the model, and makes a job of it.
+
+use std::sync::Arc;
+
+use forebay_sampling::{Adjustments, Preferences, Sampler, Settings};
+use forebay_scheduler::Job;
+use forebay_text::{CallFormat, ReplyParser};
+
+use super::prompt::{self, Encoded};
+use super::writer::{Order, Writer};
+use super::{Model, Replies, Shared, invalid};
+use crate::request::{Chat, Failure, Input, Request, Sampling, ToolChoice};
+
+/// What a parsed JSON key or value takes, beside its text.
+const JSON_ITEM_BYTES: usize = 96;
+/// What the parser's table takes for each byte of a stop string.
+const STOP_BYTES: usize = 128;
+
+pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Failure> {
+    let model = &shared.model;
+    let (calls, tools) = match &request.input {
+        Input::Chat(chat) => (call_format(model, chat)?, &chat.options.tools[..]),
+        Input::Text(_) | Input::Tokens(_) => (None, &[][..]),
+    };
+    let encoded = prompt::encode(model, &request.input)?;
+    let (ids, context) = (encoded.ids(), model.context);
+    if ids.is_empty() {
+        return Err(invalid("prompt", "the prompt is empty; give the model some text to continue"));
+    }
+    if ids.len() > context {
+        return Err(Failure::Context { tokens: ids.len(), context });
+    }
+    let sampler = sampler(model, &request.sampling, ids)?;
+
+    let mut kept = size_of_val(&request.sampling.logit_bias[..]);
+    kept += request.stop.iter().map(|stop| STOP_BYTES * stop.len()).sum::<usize>();
+    if request.sampling.repetition_penalty.is_some() {
+        kept += size_of::<u32>() * ids.len().min(model.vocab);
+    }
+    if calls.is_some_and(|calls| calls.tags().parameters.is_some()) {
+        tools.iter().for_each(|it| prompt::visit_json(it, &mut |text| kept += JSON_ITEM_BYTES + text.len()));
+    }
+    let mut claim = shared.pool.claim();
+    if !claim.resize(kept) {
+        return Err(Failure::Crowded);
+    }
+
+    let (parser, lasting) = match &encoded {
+        Encoded::Chat(prompt) => {
+            (ReplyParser::new(&model.tokenizer, prompt, calls, tools, &request.stop), prompt.lasting)
+        }
+        Encoded::Raw(ids) => (ReplyParser::plain(&request.stop), ids.len() - 1),
+    };
+    let (replies, mailbox) = Replies::new(ids.len(), request.choices, shared.pool.claim());
+    let order = Arc::new(Order {
+        shared: shared.clone(),
+        mailbox,
+        prompt_tokens: ids.len(),
+        max_tokens: request.max_tokens.unwrap_or(usize::MAX),
+        ignore_eos: request.ignore_eos,
+        logprobs: request.logprobs,
+        _claim: claim,
+    });
+    let writer = |choice| -> Box<dyn forebay_scheduler::Writer> {
+        Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), parser.clone()))
+    };
+    Ok((Job { prompt: ids.into(), lasting, writers: (0..request.choices).map(writer).collect() }, replies))
+}
+
+/// How the reply may write calls, if it may.
+fn call_format(model: &Model, chat: &Chat) -> Result<Option<CallFormat>, Failure> {
+    let tools = &chat.options.tools;
+    match &chat.tool_choice {
+        ToolChoice::Named(name) if !tools.iter().any(|tool| tool["function"]["name"] == **name) => {
+            let name = &name[..name.floor_char_boundary(100)];
+            Err(invalid("tool_choice", format!("`tool_choice` names {name:?}, which is not in `tools`")))
+        }
+        ToolChoice::Required if tools.is_empty() => {
+            Err(invalid("tool_choice", "`tool_choice` requires a call, but `tools` has no function"))
+        }
+        ToolChoice::None => Ok(None),
+        _ if tools.is_empty() => Ok(None),
+        _ => {
+            let format = model.format.as_ref().map_err(|error| invalid("messages", error))?;
+            let message = "this model's chat template has no known format for tool calls; leave out `tools`";
+            format.call_format().map(Some).ok_or_else(|| invalid("tools", message))
+        }
+    }
+}
+
+fn sampler(model: &Model, sampling: &Sampling, prompt: &[u32]) -> Result<Sampler, Failure> {
+    prompt::check_ids(model, "logit_bias", sampling.logit_bias.iter().map(|&(id, _)| id))?;
+    let Sampling { temperature, top_k, top_p, min_p, seed, .. } = *sampling;
+    let asked = Preferences { temperature, top_k, top_p, min_p };
+    let adjustments = Adjustments {
+        bias: sampling.logit_bias.clone(),
+        repetition: sampling.repetition_penalty.unwrap_or(1.0),
+        frequency: sampling.frequency_penalty.unwrap_or(0.0),
+        presence: sampling.presence_penalty.unwrap_or(0.0),
+    };
+    Sampler::new(Settings::merge(asked, (&model.defaults).into(), seed))
+        .and_then(|sampler| sampler.adjusted(adjustments, prompt))
+        .map_err(|error| Failure::Invalid { field: None, message: error.to_string() })
+}
