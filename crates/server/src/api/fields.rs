@@ -194,7 +194,8 @@ impl<'a> Fields<'a> {
             return Err(self.invalid("logit_bias", &format!("may have at most {MAX_BIASES} entries")));
         }
         let entry = |(key, value): (&String, &Value)| {
-            let id = key.parse().map_err(|_| self.invalid("logit_bias", "must have token ids as its keys"))?;
+            let id =
+                key.parse().map_err(|_| self.invalid("logit_bias", "must have token ids as its keys"))?;
             Ok((id, Field { value, path: biases.path_of(&format!("{id}")) }.number(-100.0..=100.0)?))
         };
         biases.map.iter().map(entry).collect()
@@ -239,6 +240,8 @@ impl<'a> Fields<'a> {
         kwargs.effort("reasoning_effort", options)?;
         let thinking = kwargs.optional("enable_thinking")?.or(kwargs.optional("thinking")?);
         options.thinking = thinking.or(options.thinking);
+        options.template_kwargs = kwargs.map.clone();
+        options.template_kwargs.shift_remove("reasoning_effort");
         Ok(())
     }
 }

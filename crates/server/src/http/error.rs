@@ -35,6 +35,17 @@ impl Error {
         }
     }
 
+    /// The service names fields as chat completions do. This gives one its name in another API.
+    pub fn renaming(mut self, from: &str, to: &str) -> Self {
+        if let Failure::Invalid { field: Some(field), message } = &mut self.failure
+            && field == from
+        {
+            *field = to.into();
+            *message = message.replacen(&format!("`{from}`"), &format!("`{to}`"), 1);
+        }
+        self
+    }
+
     pub fn message(&self) -> String {
         match &self.failure {
             Failure::Invalid { message, .. } | Failure::Internal(message) => message.clone(),

@@ -48,19 +48,13 @@ pub fn serve(
         closing: watch::Sender::new(false),
     });
     // The cores belong to the engine, so this thread does all but the preparation of prompts.
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .thread_name("forebay-prompts")
-        .max_blocking_threads(2)
-        .enable_all()
-        .build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     listener.set_nonblocking(true)?;
     socket2::SockRef::from(&listener).listen(2 * limits::CONNECTIONS as i32)?;
-    let served = runtime.block_on(async {
+    runtime.block_on(async {
         accept(TcpListener::from_std(listener)?, app, stop).await;
         Ok(())
-    });
-    runtime.shutdown_timeout(LINGER);
-    served
+    })
 }
 
 async fn accept(listener: TcpListener, app: Arc<App>, stop: impl Fn() -> bool) {

@@ -48,7 +48,11 @@ impl Metrics {
             registry.register(name, help, counter.clone());
         }
         for (name, help, histogram) in [
-            ("time_to_first_token_seconds", "From a request's arrival to its first output", &metrics.first_token),
+            (
+                "time_to_first_token_seconds",
+                "From a request's arrival to its first output",
+                &metrics.first_token,
+            ),
             ("request_duration_seconds", "From a queued request's arrival to its end", &metrics.duration),
         ] {
             registry.register(name, help, histogram.clone());

@@ -65,7 +65,8 @@ impl Drop for Record {
         if let Some(code) = notes.code {
             let _ = write!(line, " error={code}");
         }
-        if let Notes { prompt_tokens: prompt @ 1.., cached_tokens: cached, reply_tokens: reply, .. } = *notes {
+        if let Notes { prompt_tokens: prompt @ 1.., cached_tokens: cached, reply_tokens: reply, .. } = *notes
+        {
             let _ = write!(line, " prompt={prompt} cached={cached} reply={reply}");
         }
         if let Some(first) = first {

@@ -18,7 +18,6 @@ pub struct Replies {
     pub prompt_tokens: usize,
     pub(super) record: Arc<Record>,
     events: SelectAll<BoxStream<'static, (usize, Event)>>,
-    /// The first choice of each prompt.
     firsts: Vec<usize>,
     choices: usize,
     ended: usize,
@@ -39,6 +38,15 @@ impl Replies {
             let (choice, event) = replies.next().await?;
             Some(((first + choice, event), replies))
         })));
+    }
+
+    pub fn choices(&self) -> usize {
+        self.choices
+    }
+
+    /// The first choice of each prompt. Its `Event::Start` tells how much of that prompt was cached.
+    pub fn firsts(&self) -> &[usize] {
+        &self.firsts
     }
 
     /// The next event and its choice, or `None` once all have ended. It is cancel-safe.
@@ -68,13 +76,14 @@ impl Replies {
     /// Hands over every event and its choice, for an answer that is sent whole with `Exchange::json`.
     pub async fn gather(mut self, mut take: impl FnMut(usize, Event)) -> Result<(), Error> {
         while let Some((choice, event)) = self.next().await? {
-            self.reserve(weight(&event))?;
+            self.reserve(&event)?;
             take(choice, event);
         }
         Ok(())
     }
 
-    fn reserve(&self, bytes: usize) -> Result<(), Error> {
+    pub(super) fn reserve(&self, event: &Event) -> Result<(), Error> {
+        let bytes = weight(event);
         let mut notes = self.record.notes();
         let held = notes.gathered.as_ref().map_or(0, |held| held.num_permits());
         if held + bytes > limits::GATHERED {

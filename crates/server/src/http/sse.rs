@@ -15,6 +15,9 @@ use crate::request::Event;
 
 /// An API's way of writing a stream.
 pub trait Encoder: Send + 'static {
+    /// Whether it holds logprobs until the end. They then take room as those of a whole answer do.
+    const KEEPS_LOGPROBS: bool = false;
+
     /// Comes first, and goes out with the headers.
     fn open(&mut self, out: &mut Events);
 
@@ -87,7 +90,7 @@ impl Replies {
     }
 
     /// Waits until there is something to send.
-    async fn write(&mut self, encoder: &mut impl Encoder, out: &mut Events) -> Result<Progress, Error> {
+    async fn write<E: Encoder>(&mut self, encoder: &mut E, out: &mut Events) -> Result<Progress, Error> {
         let app = self.record.app.clone();
         let due = Instant::now() + app.settings.keep_alive;
         while out.0.is_empty() {
@@ -95,7 +98,12 @@ impl Replies {
                 biased;
                 () = app.closing() => return Err(Error::stopping()),
                 next = self.next() => match next? {
-                    Some((choice, event)) => encoder.event(choice, event, out),
+                    Some((choice, event)) => {
+                        if E::KEEPS_LOGPROBS && matches!(event, Event::Token(_)) {
+                            self.reserve(&event)?;
+                        }
+                        encoder.event(choice, event, out);
+                    }
                     None => {
                         encoder.close(out);
                         return Ok(Progress::Done);
