@@ -5,10 +5,11 @@ use std::sync::{Arc, Once};
 use forebay_cpu::{Cpu, Helper, Isa};
 use forebay_cuda::{Cuda, Gpu, Schedule, Unavailable};
 use forebay_engine::Engine;
-use forebay_engine::plan::{Card, Host, Memory, Plan, Settings};
+use forebay_engine::plan::{self, Card, Host, Memory, Plan, Settings};
 use forebay_experts::Source;
 use forebay_program::Program;
 
+use crate::model::Workload;
 use crate::{Device, Error, Options};
 
 /// How many `auto` tries, since a driver that fails may do so for any ordinal.
@@ -25,6 +26,7 @@ pub(crate) struct Job<'a> {
     pub program: &'a Arc<Program>,
     pub options: &'a Options,
     pub settings: Settings,
+    pub workload: Workload,
     /// RAM for headers, the tokenizer and the like.
     pub reserved: usize,
 }
@@ -110,9 +112,19 @@ impl Job<'_> {
         Host { total, available, reserved: self.reserved, working_bytes }
     }
 
+    fn fit(&self, plan: impl Fn(Settings) -> Result<Plan, plan::Error>) -> Result<Plan, Error> {
+        let plan = match self.workload {
+            Workload::Server(it) => {
+                Plan::shared(self.program, self.settings, it.parallel, it.prefix_bytes, plan)
+            }
+            _ => plan(self.settings),
+        };
+        plan.map_err(Error::plan)
+    }
+
     fn on_cpu(&self) -> Result<(Plan, Backend), Error> {
-        let plan = Plan::new(self.program, self.settings, self.host(Cpu::working_bytes));
-        Ok((plan.map_err(Error::plan)?, Backend::Cpu))
+        let host = self.host(Cpu::working_bytes);
+        Ok((self.fit(|settings| Plan::new(self.program, settings, host))?, Backend::Cpu))
     }
 
     fn on_gpu(&self, gpu: &Arc<Gpu>) -> Result<(Plan, Backend), Error> {
@@ -127,9 +139,10 @@ impl Job<'_> {
             unified: gpu.is_integrated(),
             footprint: schedule.clone(),
         };
-        let plan = Plan::accelerated(self.program, self.settings, self.host(Helper::working_bytes), card);
+        let host = self.host(Helper::working_bytes);
+        let plan = self.fit(|settings| Plan::accelerated(self.program, settings, host, card.clone()))?;
         let graphs = self.options.graphs.unwrap_or(true);
-        Ok((plan.map_err(Error::plan)?, Backend::Cuda { gpu: gpu.clone(), schedule, graphs }))
+        Ok((plan, Backend::Cuda { gpu: gpu.clone(), schedule, graphs }))
     }
 }
 

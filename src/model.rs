@@ -12,6 +12,7 @@ use forebay_hub::{Hub, Name};
 use forebay_models::Overrides;
 use forebay_program::Program;
 use forebay_sampling::Scratch;
+use forebay_scheduler::Scheduler;
 
 use crate::backend::{Backend, Job};
 use crate::options::bytes;
@@ -46,6 +47,16 @@ pub(crate) enum Workload {
     Logits,
     /// This many sequences of token ids.
     Batch(usize),
+    /// Many conversations, which share their state.
+    Server(Serving),
+}
+
+/// A server's counts. `None` leaves one to the planner.
+#[derive(Clone, Copy)]
+pub(crate) struct Serving {
+    pub parallel: Option<usize>,
+    pub queue: usize,
+    pub prefix_bytes: Option<usize>,
 }
 
 impl Model {
@@ -115,10 +126,17 @@ impl Model {
                     + Scratch::memory_bound(program.vocab)
                     + PROMPT_COPIES * options.longest_prompt()
             }
+            Workload::Server(Serving { parallel, queue, .. }) => {
+                let context = settings.context.unwrap_or(plan::DEFAULT_CONTEXT).min(program.max_context);
+                let running = parallel.unwrap_or(plan::DEFAULT_SEQUENCES);
+                forebay_text::memory_bound(&self.checkpoint)
+                    + forebay_server::memory_bound(program.vocab, context, running, queue)
+                    + Scheduler::memory_bound(context, running, queue) as u64
+            }
             Workload::Logits | Workload::Batch(_) => 0,
         };
         let (reserved, program) = (header_bytes(&program) + bytes(text), Arc::new(program));
-        let (plan, backend) = Job { program: &program, options, settings, reserved }.plan()?;
+        let (plan, backend) = Job { program: &program, options, settings, workload, reserved }.plan()?;
         Ok(Plan { program, plan, backend, files: self.checkpoint.files().to_vec() })
     }
 }

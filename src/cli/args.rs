@@ -20,6 +20,8 @@ pub struct Arguments {
 pub enum Command {
     /// Answer a prompt, or with none on a terminal, chat
     Run(Run),
+    /// Serve the OpenAI and Anthropic APIs
+    Serve(Serve),
     /// Show what would go where in memory, and why
     Plan {
         #[command(flatten)]
@@ -135,6 +137,42 @@ pub struct Run {
     /// Fix the random draws
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub common: Common,
+    /// The address to listen on. 0.0.0.0 lets other machines in
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port. 0 picks a free one
+    #[arg(long, value_name = "N", default_value_t = 8080)]
+    pub port: u16,
+    /// Clients must send this as a Bearer token or as x-api-key
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "FOREBAY_API_KEY",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
+    pub api_key: Option<String>,
+    /// Replies that are computed together [default: 8, or fewer if their state is large]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub parallel: Option<u16>,
+    /// Replies that may wait, before requests get 429
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub queue: u16,
+    /// RAM for the state of earlier prompts, a part of --ram [default: up to a sixteenth of it]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub prefix_cache: Option<u64>,
+    /// Keep the state of earlier prompts in this folder too, and across restarts
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// The most to keep in that folder
+    #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = size, requires = "state_dir")]
+    pub state_dir_size: u64,
 }
 
 #[derive(Args)]

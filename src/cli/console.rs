@@ -42,23 +42,24 @@ pub fn say(line: &str) {
 }
 
 pub fn install_logger() {
-    struct Warnings;
+    struct Console;
 
-    impl log::Log for Warnings {
+    impl log::Log for Console {
         fn enabled(&self, metadata: &log::Metadata) -> bool {
             metadata.target().starts_with("forebay")
         }
 
         fn log(&self, record: &log::Record) {
             if self.enabled(record.metadata()) {
-                say(&format!("warning: {}", record.args()));
+                let label = if record.level() <= log::Level::Warn { "warning: " } else { "" };
+                say(&format!("{label}{}", record.args()));
             }
         }
 
         fn flush(&self) {}
     }
 
-    if log::set_logger(&Warnings).is_ok() {
+    if log::set_logger(&Console).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
 }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::SIGINT;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 
 use super::Failure;
 
@@ -15,6 +15,14 @@ pub fn catch() -> Result<(), Failure> {
         .and_then(|_| signal_hook::flag::register(SIGINT, REQUESTED.clone()))
         .map(drop)
         .map_err(|cause| Failure::Input(format!("cannot catch Ctrl-C: {cause}")))
+}
+
+/// For a server, SIGTERM asks the same, and a file that passes the size limit is only a failed write.
+pub fn catch_termination() -> Result<(), Failure> {
+    signal_hook::flag::register(SIGTERM, REQUESTED.clone())
+        .and_then(|_| signal_hook::flag::register(SIGXFSZ, Arc::default()))
+        .map(drop)
+        .map_err(|cause| Failure::Input(format!("cannot catch SIGTERM: {cause}")))
 }
 
 pub fn check() -> ControlFlow<()> {

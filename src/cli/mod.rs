@@ -6,6 +6,7 @@ mod console;
 mod interrupt;
 mod logits;
 mod run;
+mod serve;
 mod stats;
 
 use std::fs::File;
@@ -60,6 +61,7 @@ pub fn main() -> ExitCode {
     console::install_logger();
     let result = match Arguments::parse().command {
         Command::Run(arguments) => run::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Plan { common, json } => plan(&common, json),
         Command::Logits(arguments) => logits::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -62,7 +63,9 @@ impl Talk {
     fn request(&self, text: &Text, prompt: &str) -> Result<Request, Error> {
         match self.raw {
             true => text.raw(prompt, &self.generation),
-            false => text.chat(&[&self.history[..], &[Message::user(prompt)]].concat(), &self.generation),
+            false => text
+                .chat(&[&self.history[..], &[Message::user(prompt)]].concat(), &self.generation)
+                .map_err(advise),
         }
     }
 
@@ -113,6 +116,18 @@ impl Talk {
             ending(reply.end)
         ));
         Ok(reply)
+    }
+}
+
+/// Names the way round a template that is missing or at fault.
+fn advise(error: Error) -> Error {
+    let advised = format!("{error}; pass --raw to do without one");
+    match &error {
+        Error::Model(cause) if cause.is::<Arc<forebay_text::Error>>() => Error::model(advised),
+        Error::Request(cause) if matches!(cause.downcast_ref(), Some(forebay_text::Error::Template(_))) => {
+            Error::request(advised)
+        }
+        _ => error,
     }
 }
 

@@ -43,6 +43,19 @@ impl Inbox {
         self.changed.notify_all();
     }
 
+    /// Closes it when the result is dropped, even by a panic.
+    pub fn close_on_drop(&self) -> impl Drop {
+        struct Closing<'a>(&'a Inbox);
+
+        impl Drop for Closing<'_> {
+            fn drop(&mut self) {
+                self.0.close();
+            }
+        }
+
+        Closing(self)
+    }
+
     /// Whether it was closed, by a caller or by a scheduler that failed.
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)

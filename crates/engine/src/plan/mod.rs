@@ -13,7 +13,7 @@ use forebay_experts::{Access, Cache};
 use forebay_program::{PAGE, Program, Scratch};
 pub use refusal::{DoesNotFit, Error, Item, Memory, Raise, Remedy};
 pub use report::Report;
-pub use sharing::Sharing;
+pub use sharing::{DEFAULT_SEQUENCES, Sharing};
 
 const MIB: usize = 1 << 20;
 

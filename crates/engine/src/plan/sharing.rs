@@ -6,7 +6,7 @@ use forebay_program::{PAGE, Program};
 use super::{Error, MIB, Plan, Settings, largest};
 
 /// Sequences that run together by default, unless their state would pass `DEFAULT_SEQUENCE_BYTES`.
-const DEFAULT_SEQUENCES: usize = 8;
+pub const DEFAULT_SEQUENCES: usize = 8;
 const DEFAULT_SEQUENCE_BYTES: usize = 256 * MIB;
 
 /// By default the prefix cache has this part of the budget, and no more than these contexts could fill.
