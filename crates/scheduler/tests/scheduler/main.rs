@@ -1,0 +1,7 @@
+//! The scheduler and the prefix cache, on tiny models. Every reply is compared with a plain run of the engine.
+
+mod batching;
+mod faults;
+mod folder;
+mod prefixes;
+mod rig;
