@@ -159,6 +159,16 @@ impl CallFormat {
         }
     }
 
+    /// For a template that knows nothing of calls. Most models can follow an example of Qwen3's.
+    pub(crate) fn of_architecture(name: &str) -> Self {
+        match name {
+            "deepseek_v32" | "deepseek32" => Self::DeepSeekV32,
+            "deepseek_v3" => Self::DeepSeekV3,
+            "granitemoe" => Self::Granite,
+            _ => Self::Hermes,
+        }
+    }
+
     /// The format whose tags a template holds.
     pub(crate) fn of_template(source: &str) -> Option<Self> {
         let signs: [(&[&str], Self); 7] = [

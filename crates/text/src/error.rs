@@ -15,12 +15,14 @@ pub enum Error {
     Damaged { path: PathBuf, reason: String },
     #[error("{} has {found}, which Forebay does not support; it needs {supported}", path.display())]
     Unsupported { path: PathBuf, found: String, supported: String },
-    #[error("this model has no chat template; pass --raw to have it continue the prompt as plain text")]
+    #[error("this model has no chat template, so it can only continue plain text")]
     NoTemplate,
-    #[error("the model's chat template failed: {0}; pass --raw to do without it")]
+    #[error("the model's chat template failed: {0}")]
     Template(String),
     #[error("the model's chat format does not accept this conversation: {0}")]
     Conversation(String),
+    #[error("the template variable `{name}` {reason}")]
+    Kwarg { name: String, reason: &'static str },
     #[error("the model's vocabulary cannot spell {0:?}; remove that character from the text")]
     Unspellable(char),
     #[error(

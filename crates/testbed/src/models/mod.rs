@@ -9,3 +9,4 @@ pub(crate) mod granitemoe;
 mod mlp;
 pub(crate) mod qwen3_moe;
 pub(crate) mod qwen4_exp;
+mod qwen_chat;

@@ -4,10 +4,12 @@ use forebay_format::Format::{self, *};
 use serde_json::json;
 
 use super::mlp::Mlp;
-use super::qwen4_exp::{END_OF_TEXT, VOCABULARY};
+use super::qwen4_exp::{self, END_OF_TEXT};
 use crate::layouts::{Layout, Model};
 use crate::tensors::Tensors;
-use crate::vocabulary;
+use crate::vocabulary::{self, Vocabulary};
+
+const VOCABULARY: Vocabulary = Vocabulary { template: Some(super::qwen_chat::JSON), ..qwen4_exp::VOCABULARY };
 
 /// Repeated through the layers of a GGUF: attention, the experts' gate and up, and their down.
 const GGUF_FORMATS: [[Format; 3]; 3] = [[Iq4Xs, Iq2Xs, Iq3Xxs], [Q3K, Iq3S, Iq2S], [Iq3S, Iq1M, Iq4Xs]];

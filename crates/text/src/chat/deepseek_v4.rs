@@ -3,12 +3,10 @@
 //! The markers and the fixed texts are those of `encoding_dsv4.py`, which DeepSeek publishes with the
 //! weights under the MIT licence. The model was trained on them, so they must stay exact.
 
-use std::collections::HashMap;
-
 use serde_json::{Map, Value};
 
-use super::python_json::Style;
-use super::{ChatOptions, Effort, Message, Role, Task, ToolCall};
+use super::{ChatOptions, Effort, Message, Role, Task, kwargs, tools};
+use crate::CallFormat;
 
 pub(super) const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub(super) const EOS: &str = "<｜end▁of▁sentence｜>";
@@ -91,7 +89,7 @@ impl Release {
     }
 }
 
-/// Renders quoted messages, of which there is at least one.
+/// Renders adapted messages, of which there is at least one.
 pub(super) fn render(release: Release, mut messages: Vec<Message>, options: &ChatOptions) -> String {
     if !options.tools.is_empty() {
         if messages[0].role != Role::System {
@@ -104,7 +102,7 @@ pub(super) fn render(release: Release, mut messages: Vec<Message>, options: &Cha
 
     let mut turns = into_turns(messages);
     let mut forgotten = 0;
-    if thinking && turns.iter().all(|turn| turn.tools.is_empty()) {
+    if thinking && !kwargs::keeps_reasoning(options) && turns.iter().all(|turn| turn.tools.is_empty()) {
         // Without tools, reasoning and developer turns are dropped once there is a later question.
         let recent = turns.split_off(turns.iter().rposition(asks).unwrap_or(0));
         turns.retain(|turn| turn.role != Role::Developer);
@@ -131,19 +129,22 @@ pub(super) fn render(release: Release, mut messages: Vec<Message>, options: &Cha
         }
         out += &turn.content;
         match turn.role {
-            Role::System | Role::Developer => write_tools(&turn.tools, &mut out),
+            Role::System | Role::Developer if !turn.tools.is_empty() => {
+                out.extend([BEFORE_TOOLS, &tools::schemas(&turn.tools), AFTER_TOOLS]);
+            }
             Role::Assistant => {
-                write_calls(&turn.tool_calls, &mut out);
-                out += EOS;
+                out.extend([&tools::calls(CallFormat::DeepSeekV4, &turn.content, &turn.tool_calls), EOS]);
             }
             _ => {}
         }
 
-        if turns.get(index + 1).is_none_or(|next| matches!(next.role, Role::Assistant | Role::LatestReminder))
-        {
+        let next = turns.get(index + 1).map_or(Role::Assistant, |next| next.role);
+        if matches!(next, Role::Assistant | Role::LatestReminder) {
+            // DeepSeek's encoder opens a reply only after a question. Clients ask for one anywhere.
+            let opens = asks(turn) || (next == Role::Assistant && turn.role != Role::LatestReminder);
             match turn.task {
                 Some(Task::Action) => out.extend([ASSISTANT, if thinking { THINK } else { END_THINK }]),
-                None if asks(turn) => out.extend([ASSISTANT, if reasons { THINK } else { END_THINK }]),
+                None if opens => out.extend([ASSISTANT, if reasons { THINK } else { END_THINK }]),
                 _ => {}
             }
             out.extend(turn.task.map(task_marker));
@@ -152,65 +153,28 @@ pub(super) fn render(release: Release, mut messages: Vec<Message>, options: &Cha
     out
 }
 
-/// Folds each run of user messages and tool results into one user turn, with the results in the order of
-/// their calls.
-fn into_turns(messages: Vec<Message>) -> Vec<Message> {
-    let from_user = |message: &Message| matches!(message.role, Role::User | Role::Tool);
-    let mut call_order = HashMap::new();
-    let mut turns = Vec::new();
-    for run in messages.chunk_by(|a, b| from_user(a) && a.task.is_none() && from_user(b)) {
-        if !from_user(&run[0]) {
-            if !run[0].tool_calls.is_empty() {
-                call_order = run[0].tool_calls.iter().map(|call| call.id.as_str()).zip(0usize..).collect();
-            }
-            turns.push(run[0].clone());
-            continue;
+/// Folds each run of user messages and tool results into one user turn.
+fn into_turns(mut messages: Vec<Message>) -> Vec<Message> {
+    // A system message has no marker, so a late one stands apart only between a reply and a question.
+    for index in 1..messages.len() {
+        let apart = messages[index - 1].role == Role::Assistant
+            && messages.get(index + 1).is_some_and(|next| next.role == Role::User);
+        let message = &mut messages[index];
+        if message.role == Role::System && message.tools.is_empty() && !apart {
+            message.role = Role::User;
         }
-        let mut results: Vec<_> = run.iter().filter(|message| message.role == Role::Tool).collect();
-        results.sort_by_key(|result| {
-            result.tool_call_id.as_deref().and_then(|id| call_order.get(id)).unwrap_or(&0)
+    }
+    let from_user = |message: &Message| matches!(message.role, Role::User | Role::Tool);
+    let runs = messages.chunk_by(|a, b| from_user(a) && a.task.is_none() && from_user(b));
+    let fold = |run: &[Message]| {
+        let parts = run.iter().map(|message| match message.role {
+            Role::Tool => format!("<tool_result>{}</tool_result>", message.content),
+            _ => message.content.clone(),
         });
-        let mut results = results.into_iter().peekable();
-        let parts: Vec<_> = run
-            .iter()
-            .map(|message| match results.next_if(|_| message.role == Role::Tool) {
-                Some(result) => format!("<tool_result>{}</tool_result>", result.content),
-                None => message.content.clone(),
-            })
-            .collect();
-        turns.push(Message { task: run[run.len() - 1].task, ..Message::new(Role::User, parts.join("\n\n")) });
-    }
-    turns
-}
-
-fn write_tools(tools: &[Value], out: &mut String) {
-    if tools.is_empty() {
-        return;
-    }
-    out.push_str(BEFORE_TOOLS);
-    for tool in tools {
-        out.extend([Style::default().dumps(tool.get("function").unwrap_or(tool)).as_str(), "\n"]);
-    }
-    out.push_str(AFTER_TOOLS);
-}
-
-fn write_calls(calls: &[ToolCall], out: &mut String) {
-    if calls.is_empty() {
-        return;
-    }
-    out.push_str("\n\n<｜DSML｜tool_calls>\n");
-    for call in calls {
-        let parameters = call.arguments.as_object().into_iter().flatten().map(|(name, value)| {
-            let text = value.as_str().map_or_else(|| Style::default().dumps(value), str::to_owned);
-            format!(
-                r#"<｜DSML｜parameter name="{name}" string="{}">{text}</｜DSML｜parameter>"#,
-                value.is_string()
-            )
-        });
-        let parameters = parameters.collect::<Vec<_>>().join("\n");
-        out.push_str(&format!("<｜DSML｜invoke name=\"{}\">\n{parameters}\n</｜DSML｜invoke>\n", call.name));
-    }
-    out.push_str("</｜DSML｜tool_calls>");
+        let content = parts.collect::<Vec<_>>().join("\n\n");
+        Message { task: run[run.len() - 1].task, ..Message::new(Role::User, content) }
+    };
+    runs.map(|run| if from_user(&run[0]) { fold(run) } else { run[0].clone() }).collect()
 }
 
 fn task_marker(task: Task) -> &'static str {

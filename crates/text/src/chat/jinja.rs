@@ -86,6 +86,9 @@ impl Templates {
             "documents": null,
             "add_generation_prompt": true,
         });
+        for (name, value) in &options.template_kwargs {
+            context[name] = value.clone();
+        }
         for (name, text) in tokens {
             context[name] = text.as_str().into();
         }

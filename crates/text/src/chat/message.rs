@@ -77,8 +77,8 @@ pub struct ToolCall {
     pub id: String,
     /// The function.
     pub name: String,
-    /// An object, or a string that holds one as JSON. Anything else, such as a call that was cut short,
-    /// is shown to the model as one argument named `arguments`.
+    /// An object, or a string that holds one as JSON. Null or a blank string is none. Anything else,
+    /// such as a call that was cut short, is shown to the model as one argument named `arguments`.
     pub arguments: Value,
 }
 
@@ -87,6 +87,7 @@ pub struct ToolCall {
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the levels are only relative")]
 pub enum Effort {
+    #[serde(alias = "minimal")]
     Low,
     Medium,
     High,

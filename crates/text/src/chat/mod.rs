@@ -1,18 +1,23 @@
 //! From a conversation to a prompt.
 
+mod adapt;
 mod deepseek_v32;
 mod deepseek_v4;
 mod jinja;
+mod kwargs;
 mod message;
+mod probe;
 mod python_json;
 mod quote;
+mod tools;
 
 use forebay_checkpoint::{Checkpoint, Metadata};
 pub use message::{ChatOptions, Effort, Message, Role, Task, ToolCall};
 use serde_json::Value;
 
 use crate::{CallFormat, Error, Tokenizer};
-use deepseek_v4::Release;
+use adapt::Abilities;
+use deepseek_v4::{END_THINK, Release, THINK};
 use jinja::Templates;
 use quote::Quoter;
 
@@ -25,17 +30,22 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Whether the reply starts inside reasoning; see [`Tokenizer::reasoning_tokens`].
     pub in_reasoning: bool,
-    /// How many ids precede the generation prompt. The next turn's prompt begins with them, unless the
-    /// format drops reasoning that they hold.
+    /// How many ids precede the end of the generation prompt, which may be spelled differently once the
+    /// turn is past. It is fewer than all. The next turn's prompt begins with them, unless the format
+    /// drops reasoning that they hold.
     pub lasting: usize,
     /// Whether the reply's first token may open reasoning.
-    pub(crate) may_reason: bool,
+    pub may_reason: bool,
     /// Whether newlines set reasoning apart.
     pub(crate) padded: bool,
 }
 
 /// A model's way of writing down a conversation.
-pub struct ChatFormat(Kind);
+pub struct ChatFormat {
+    kind: Kind,
+    can: Abilities,
+    calls: Option<CallFormat>,
+}
 
 enum Kind {
     DeepSeekV32,
@@ -48,6 +58,10 @@ impl ChatFormat {
     /// have added differ from its format, so it always gets the built-in one.
     /// V3.2 has none either, and gets a built-in one unless a template was added.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, Error> {
+        let built_in = |kind, calls| {
+            Ok(Self { kind, can: Abilities { several_systems: false, ..Abilities::ALL }, calls: Some(calls) })
+        };
+        let v4 = |release| built_in(Kind::DeepSeekV4(release), CallFormat::DeepSeekV4);
         let metadata = checkpoint.metadata();
         let architecture = match metadata {
             Metadata::Safetensors { config, .. } => config.get("model_type"),
@@ -55,26 +69,24 @@ impl ChatFormat {
         };
         let architecture = architecture.and_then(Value::as_str).unwrap_or_default();
         let templates = match (metadata, architecture) {
-            (Metadata::Safetensors { config, .. }, "deepseek_v4") => {
-                return Ok(Self(Kind::DeepSeekV4(Release::of_config(config))));
-            }
-            (Metadata::Gguf(keys), "deepseek4") => return Ok(Self(Kind::DeepSeekV4(Release::of_gguf(keys)))),
+            (Metadata::Safetensors { config, .. }, "deepseek_v4") => return v4(Release::of_config(config)),
+            (Metadata::Gguf(keys), "deepseek4") => return v4(Release::of_gguf(keys)),
             (Metadata::Safetensors { folder, .. }, _) => Templates::of_folder(folder),
             (Metadata::Gguf(keys), _) => Templates::of_gguf(keys),
         };
-        Ok(Self(match (templates, architecture) {
-            (Err(Error::NoTemplate), "deepseek_v32" | "deepseek32") => Kind::DeepSeekV32,
-            (templates, _) => Kind::Jinja(Box::new(templates?)),
-        }))
+        if let (Err(Error::NoTemplate), "deepseek_v32" | "deepseek32") = (&templates, architecture) {
+            return built_in(Kind::DeepSeekV32, CallFormat::DeepSeekV32);
+        }
+        let templates = Box::new(templates?);
+        let can = probe::abilities(&templates);
+        // A template that writes calls with tags of its own has a format that we cannot read.
+        let usual = Some(CallFormat::of_architecture(architecture)).filter(|_| !can.writes_calls);
+        Ok(Self { calls: templates.call_format().or(usual), kind: Kind::Jinja(templates), can })
     }
 
-    /// How the model writes calls, if it can.
+    /// How the model writes calls, unless its template has a way that is not known here.
     pub fn call_format(&self) -> Option<CallFormat> {
-        match &self.0 {
-            Kind::DeepSeekV32 => Some(CallFormat::DeepSeekV32),
-            Kind::DeepSeekV4(_) => Some(CallFormat::DeepSeekV4),
-            Kind::Jinja(templates) => templates.call_format(),
-        }
+        self.calls
     }
 
     /// Renders and encodes a conversation.
@@ -88,20 +100,78 @@ impl ChatFormat {
             return Err(Error::Conversation("it has no messages".into()));
         }
         let quoter = Quoter(tokenizer);
-        let messages =
+        let mut messages =
             messages.iter().map(|message| quoter.message(message)).collect::<Result<Vec<_>, _>>()?;
-        let options = ChatOptions { tools: quoter.tools(&options.tools)?, ..options.clone() };
-        let rendered = match &self.0 {
-            Kind::DeepSeekV32 => deepseek_v32::render(&messages, &options)?,
-            Kind::DeepSeekV4(release) => deepseek_v4::render(*release, messages, &options),
-            Kind::Jinja(templates) => templates.render(&messages, &options, tokenizer.named_tokens())?,
-        };
+        let mut options = quoter.options(options)?;
+        kwargs::resolve(&mut options)?;
+        let begun = messages.pop_if(|last| {
+            options.continue_last && last.role == Role::Assistant && last.tool_calls.is_empty()
+        });
+
+        let mut rendered = self.render(tokenizer, messages, &options)?;
+        let lasting_bytes = rendered.len() - self.fleeting(tokenizer, &rendered, &options);
+        let mut in_reasoning = tokenizer.reasoning_tokens().is_some() && rendered.trim_end().ends_with(THINK);
+        let mut may_reason = !in_reasoning && options.thinking != Some(false);
+        let padded = !matches!(
+            self.calls,
+            Some(CallFormat::DeepSeekV4 | CallFormat::DeepSeekV32 | CallFormat::DeepSeekV31)
+        );
+        if let Some(Message { content, reasoning, .. }) = begun {
+            rendered.extend(reasoning.filter(|_| in_reasoning));
+            if !content.is_empty() {
+                if in_reasoning {
+                    rendered += if padded { "\n</think>\n\n" } else { END_THINK };
+                }
+                let space = if self.can.spaces_replies && !content.starts_with(' ') { " " } else { "" };
+                rendered.extend([space, &content]);
+                (in_reasoning, may_reason) = (false, false);
+            }
+        }
+
         let (text, quoted) = quote::strip(&rendered);
         let ids = tokenizer.encode_quoting(&text, &quoted)?;
-        let last = ids.iter().rfind(|&&id| !tokenizer.bytes(id).trim_ascii().is_empty());
-        let in_reasoning = tokenizer.reasoning_tokens().is_some_and(|tokens| last == Some(&tokens.start));
-        let may_reason = !in_reasoning && options.thinking != Some(false);
-        let padded = matches!(self.0, Kind::Jinja(_));
-        Ok(Prompt { text, lasting: ids.len().saturating_sub(1), ids, in_reasoning, may_reason, padded })
+        let lasting = ids_before(tokenizer, &ids, quote::strip(&rendered[lasting_bytes..]).0.len());
+        Ok(Prompt { text, ids, in_reasoning, lasting, may_reason, padded })
     }
+
+    /// Takes quoted messages and options.
+    fn render(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: Vec<Message>,
+        options: &ChatOptions,
+    ) -> Result<String, Error> {
+        let messages =
+            adapt::adapt(messages, &options.tools, self.can, self.calls.unwrap_or(CallFormat::Hermes));
+        match &self.kind {
+            Kind::DeepSeekV32 => deepseek_v32::render(&messages, options),
+            Kind::DeepSeekV4(release) => Ok(deepseek_v4::render(*release, messages, options)),
+            Kind::Jinja(templates) => templates.render(&messages, options, tokenizer.named_tokens()),
+        }
+    }
+
+    /// How many bytes at a prompt's end will be gone from the next turn's. A short conversation shows
+    /// that as well as the real one.
+    fn fleeting(&self, tokenizer: &Tokenizer, rendered: &str, options: &ChatOptions) -> usize {
+        let turns = [Role::User, Role::Assistant, Role::User].map(|role| Message::new(role, "."));
+        let [now, next] =
+            [1, 3].map(|len| self.render(tokenizer, turns[..len].into(), options).unwrap_or_default());
+        let gone = &now[common_bytes(now.chars(), next.chars())..];
+        common_bytes(gone.chars().rev(), rendered.chars().rev())
+    }
+}
+
+fn common_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+    a.zip(b).take_while(|(a, b)| a == b).map(|(letter, _)| letter.len_utf8()).sum()
+}
+
+/// How many ids stay the same whatever replaces the text's last `bytes`. It is fewer than all.
+fn ids_before(tokenizer: &Tokenizer, ids: &[u32], mut bytes: usize) -> usize {
+    let mut kept = ids;
+    while let Some((&last, earlier)) = kept.split_last().filter(|_| bytes > 0) {
+        (kept, bytes) = (earlier, bytes.saturating_sub(tokenizer.bytes(last).len()));
+    }
+    // An ordinary token may merge with what follows it.
+    let open = kept.len() == ids.len() || kept.last().is_some_and(|&last| !tokenizer.is_marker(last));
+    kept.len().saturating_sub(usize::from(open))
 }

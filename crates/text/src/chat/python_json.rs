@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::quote::{ESCAPE, FLAG};
+use super::quote::{DIGITS, ESCAPE, FLAG};
 
 /// The arguments of `json.dumps`. The default leaves non-ASCII text unescaped.
 #[derive(Default)]
@@ -26,6 +26,7 @@ impl Style {
             Value::Array(items) => {
                 self.container(['[', ']'], items.iter().map(|item| (None, item)), depth, out)
             }
+            Value::Object(fields) if fields.contains_key(DIGITS) => out.extend(fields[DIGITS].as_str()),
             Value::Object(fields) => {
                 let mut fields: Vec<_> =
                     fields.iter().map(|(key, item)| (Some(key.as_str()), item)).collect();

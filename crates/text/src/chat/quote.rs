@@ -6,7 +6,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Message, ToolCall};
+use super::{ChatOptions, Message, ToolCall};
 use crate::{Error, Tokenizer};
 
 // Rare letters without case (Linear B), which no string filter trims, changes or escapes.
@@ -32,22 +32,37 @@ impl Quoter<'_> {
         })
     }
 
-    pub fn tools(&self, tools: &[Value]) -> Result<Vec<Value>, Error> {
+    pub fn options(&self, options: &ChatOptions) -> Result<ChatOptions, Error> {
+        let kwargs =
+            options.template_kwargs.iter().map(|(name, value)| Ok((name.clone(), self.json(value, 0)?)));
+        let template_kwargs = kwargs.collect::<Result<_, Error>>()?;
+        Ok(ChatOptions { tools: self.tools(&options.tools)?, template_kwargs, ..*options })
+    }
+
+    fn tools(&self, tools: &[Value]) -> Result<Vec<Value>, Error> {
         tools.iter().map(|tool| self.json(tool, 0)).collect()
     }
 
     /// The result's arguments are an object. They are parsed first, since JSON can hide a marker in escapes.
     fn call(&self, call: &ToolCall) -> Result<ToolCall, Error> {
-        let parsed = call.arguments.as_str().and_then(|text| serde_json::from_str::<Map<_, _>>(text).ok());
-        let arguments = self.json(parsed.map(Value::Object).as_ref().unwrap_or(&call.arguments), 0)?;
-        let arguments = if arguments.is_object() { arguments } else { json!({ "arguments": arguments }) };
+        let text = call.arguments.as_str();
+        let arguments = match text.map(|text| (text, serde_json::from_str::<Map<_, _>>(text))) {
+            Some((text, Ok(parsed))) => {
+                let mut arguments = self.json(&Value::Object(parsed), 0)?;
+                keep_digits(&mut arguments, &mut numbers(text));
+                arguments
+            }
+            _ if call.arguments.is_null() || text.is_some_and(|text| text.trim().is_empty()) => json!({}),
+            _ if call.arguments.is_object() => self.json(&call.arguments, 0)?,
+            _ => json!({ "arguments": self.json(&call.arguments, 0)? }),
+        };
         Ok(ToolCall { id: self.text(&call.id), name: self.text(&call.name), arguments })
     }
 
     fn json(&self, value: &Value, depth: usize) -> Result<Value, Error> {
         if depth > MAX_DEPTH {
             return Err(Error::Conversation(format!(
-                "a tool or call nests more than {MAX_DEPTH} levels deep"
+                "a tool, call or variable nests more than {MAX_DEPTH} levels deep"
             )));
         }
         match value {
@@ -74,6 +89,38 @@ impl Quoter<'_> {
             }
         }
         quoted
+    }
+}
+
+/// The key of an object that stands for an integer of over 64 bits, and holds its digits. No quoted key
+/// is the same.
+pub(super) const DIGITS: &str = "\u{100fa}";
+
+/// The numbers in valid JSON, as they are spelled.
+fn numbers(json: &str) -> impl Iterator<Item = &str> {
+    let (mut in_string, mut escaped) = (false, false);
+    let words = json.split(move |letter: char| {
+        in_string ^= letter == '"' && !escaped;
+        escaped = letter == '\\' && !escaped;
+        in_string || !(letter.is_ascii_alphanumeric() || matches!(letter, '-' | '+' | '.'))
+    });
+    words.filter(|word| word.starts_with(|first: char| first == '-' || first.is_ascii_digit()))
+}
+
+/// Puts back the integers that parsing has rounded.
+fn keep_digits<'a>(value: &mut Value, spellings: &mut impl Iterator<Item = &'a str>) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| keep_digits(item, spellings)),
+        Value::Object(fields) => fields.values_mut().for_each(|item| keep_digits(item, spellings)),
+        Value::Number(number) => {
+            // A repeated key puts the spellings out of step.
+            let rounded = |digits: &&str| number.is_f64() && digits.parse().ok() == number.as_f64();
+            if let Some(digits) = spellings.next().filter(|it| !it.contains(['.', 'e', 'E'])).filter(rounded)
+            {
+                *value = json!({ DIGITS: digits });
+            }
+        }
+        _ => {}
     }
 }
 

@@ -94,7 +94,8 @@ impl<'a> Cursor<'a> {
         Ok(None)
     }
 
-    /// Reads on, within a line, past one of the tags. Gives the text before it and its index.
+    /// Reads on past one of the tags, in this line or at the start of the next.
+    /// Gives the text before it and its index.
     pub fn until(&mut self, tags: &[Tag]) -> Result<Option<(String, usize)>, Undecided> {
         let mut text = String::new();
         loop {
@@ -103,7 +104,10 @@ impl<'a> Cursor<'a> {
             }
             match self.peek()? {
                 Some(Symbol::Char(letter)) if letter != '\n' => text.push(letter),
-                _ => return Ok(None),
+                _ => {
+                    self.skip_space()?;
+                    return Ok(self.eat_any(tags)?.map(|index| (text, index)));
+                }
             }
             self.at += 1;
         }

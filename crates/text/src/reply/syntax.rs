@@ -107,12 +107,10 @@ impl Syntax {
                 self.tails = self.tags(&["</tool_call>"]);
             }
             CallFormat::Granite => {
-                self.heads = self.tags(&[
-                    "<|tool_call|>\n[\n{",
-                    "<|tool_call|>\n{",
-                    "<tool_call>\n[\n{",
-                    "<tool_call>\n{",
-                ]);
+                let openers = ["<|tool_call|>", "<tool_call>", "<|tool_call|>\n<tool_call>"];
+                let heads =
+                    openers.iter().flat_map(|opener| ["\n[\n{", "\n{"].map(|list| [opener, list].concat()));
+                self.heads = heads.map(|head| self.tag(&head)).collect();
                 self.further_heads = self.tags(&[",\n{"]);
                 self.tails = self.tags(&["]", "</tool_call>"]);
             }

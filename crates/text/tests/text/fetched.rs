@@ -8,9 +8,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use forebay_checkpoint::{Checkpoint, read_json};
-use forebay_text::{ChatOptions, Message, Role, Tokenizer};
+use forebay_text::{CallFormat, ChatOptions, Message, Role, Tokenizer};
 use serde_json::{Value, json};
 
+use crate::conversations::{Chat, check};
 use crate::model::{Model, assert_encodes_like, gguf_keys};
 
 fn fetched(name: &str) -> PathBuf {
@@ -73,5 +74,26 @@ fn fetched_gguf_vocabularies_match_llama_cpps_vectors() {
             let ids = bos.into_iter().chain(answer.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
             assert_eq!(tokenizer.encode(text).unwrap(), ids.collect::<Vec<_>>(), "{name}: {text:?}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs downloaded vocabularies and the shared test data"]
+fn fetched_vocabularies_replay_the_ids_that_were_sampled() {
+    let template =
+        |name| fs::read_to_string(forebay_testbed::shared(&format!("models/{name}/chat_template.jinja")));
+    let tokens = json!({"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"});
+    for (name, architecture, file, format) in [
+        ("DeepSeek-V4-Flash", "deepseek_v4", "deepseek-v4-tokenizer.json", CallFormat::DeepSeekV4),
+        ("DeepSeek-V3", "deepseek_v3", "deepseek-v4-tokenizer.json", CallFormat::DeepSeekV3),
+        ("granite-3.1-1b-a400m-instruct", "granitemoe", "granite-tokenizer.json", CallFormat::Granite),
+    ] {
+        let model = Model::folder(json!({
+            "config.json": {"model_type": architecture},
+            "tokenizer.json": fs::read_to_string(fetched(file)).unwrap(),
+            "tokenizer_config.json": tokens,
+            "chat_template.jinja": template(name).unwrap(),
+        }));
+        check(&Chat::new(name, &model.checkpoint), format);
     }
 }

@@ -38,6 +38,44 @@ pub fn toy_tokenizer() -> Value {
     })
 }
 
+/// The markers of every family.
+pub const MARKERS: [&str; 23] = [
+    "<｜begin▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>",
+    "<｜User｜>",
+    "<｜Assistant｜>",
+    "<think>",
+    "</think>",
+    "｜DSML｜",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<tool_call>",
+    "</tool_call>",
+    "<tool_response>",
+    "</tool_response>",
+    "<|start_of_role|>",
+    "<|end_of_role|>",
+    "<|end_of_text|>",
+    "<|tool_call|>",
+];
+
+/// Bytes, a merge of two newlines, and the markers.
+pub fn marked_tokenizer() -> Value {
+    let tokens = alphabet().into_iter().chain(["ĊĊ".into()]);
+    let added = MARKERS.iter().zip(257..).map(|(text, id)| json!({"id": id, "content": text}));
+    json!({
+        "added_tokens": added.collect::<Value>(),
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false},
+        "model": {"type": "BPE", "vocab": tokens.zip(0..).collect::<Value>(), "merges": [["Ċ", "Ċ"]]},
+    })
+}
+
 /// The keys that llama.cpp's converter writes for a `tokenizer.json`.
 pub fn gguf_keys(tokenizer: &Value, pre: &str) -> Value {
     let vocab = tokenizer["model"]["vocab"].as_object().unwrap();

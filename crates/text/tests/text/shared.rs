@@ -4,11 +4,12 @@ use std::fs;
 
 use forebay_checkpoint::{Checkpoint, read_json};
 use forebay_testbed::shared;
-use forebay_text::{ChatFormat, ChatOptions, Decoder, Message, Tokenizer, ToolCall};
+use forebay_text::{CallFormat, ChatFormat, ChatOptions, Decoder, Message, Tokenizer, ToolCall};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::model::{Model, assert_encodes_like};
+use crate::conversations::{Chat, check};
+use crate::model::{Model, assert_encodes_like, marked_tokenizer};
 
 fn parse<T: DeserializeOwned>(value: &Value) -> T {
     T::deserialize(value).unwrap()
@@ -89,7 +90,44 @@ fn shared_v4_prompt_vectors() {
                 ..ChatOptions::default()
             };
             let prompt = model.prompt(&messages(&case["messages"]), &options).unwrap();
-            assert_eq!(prompt.text, case["prompt"], "{release}: {}", case["name"]);
+            // DeepSeek's encoder opens no turn after a last reply.
+            let mut expected: String = parse(&case["prompt"]);
+            if expected.ends_with("<｜end▁of▁sentence｜>") {
+                expected += if thinking == Some(true) {
+                    "<｜Assistant｜><think>"
+                } else {
+                    "<｜Assistant｜></think>"
+                };
+            }
+            assert_eq!(prompt.text, expected, "{release}: {}", case["name"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the shared test data"]
+fn shared_templates_hold_every_conversation() {
+    for (name, oracle, format) in [
+        ("DeepSeek-V2-Lite", "deepseek_v2", CallFormat::Hermes),
+        ("DeepSeek-V3", "deepseek_v3", CallFormat::DeepSeekV3),
+        ("DeepSeek-V3.2", "deepseek_v32_fp8", CallFormat::DeepSeekV32),
+        ("DeepSeek-V4-Flash", "deepseek_v4", CallFormat::DeepSeekV4),
+        ("Qwen3-30B-A3B", "qwen3_moe", CallFormat::Hermes),
+        ("Qwen3.8-Flash-Next", "qwen4_exp", CallFormat::QwenXml),
+        ("granite-3.1-1b-a400m-instruct", "granitemoe", CallFormat::Granite),
+    ] {
+        let [config, template] = ["config.json", "chat_template.jinja"]
+            .map(|file| fs::read_to_string(shared(&format!("models/{name}/{file}"))).unwrap());
+        let oracle = shared(&format!("oracle/{oracle}"));
+        let model = Model::folder(json!({
+            "config.json": config,
+            "chat_template.jinja": template,
+            "tokenizer.json": marked_tokenizer(),
+            "tokenizer_config.json": read_json(&oracle.join("tokenizer_config.json")).unwrap(),
+        }));
+        // The oracle's vocabularies lack some of the markers.
+        for checkpoint in [&model.checkpoint, &Checkpoint::open(&oracle).unwrap()] {
+            check(&Chat::new(name, checkpoint), format);
         }
     }
 }

@@ -24,15 +24,11 @@ const NGRAM_LAYER: usize = 1;
 pub(crate) const END_OF_TEXT: &str = "<|endoftext|>";
 pub(crate) const VOCABULARY: Vocabulary = Vocabulary {
     special: &[END_OF_TEXT, "<|im_start|>", "<|im_end|>"],
-    plain: &["<think>", "</think>"],
-    spare: 3,
+    plain: &["<think>", "</think>", "<tool_call>", "</tool_call>"],
+    spare: 1,
     bos: None,
     eos: "<|im_end|>",
-    template: Some(
-        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}\
-         {% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\
-         {% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}",
-    ),
+    template: Some(super::qwen_chat::TAGGED),
 };
 
 pub(crate) fn model(r: &Release, mut t: Tensors) -> Model {
