@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use forebay_checkpoint::Checkpoint;
 use forebay_engine::{Engine, Feed, Logits, Observer, Sequence};
 use forebay_sampling::{Sampler, Scratch};
-use forebay_text::{ChatFormat, ChatOptions, Decoder, SamplingDefaults, Tokenizer};
+use forebay_text::{ChatFormat, ChatOptions, Part, ReplyParser, SamplingDefaults, Tokenizer};
 
 use crate::{End, Error, Generation, Message, Piece, Reply};
 
@@ -27,18 +27,9 @@ pub(crate) struct Request {
     pub ids: Vec<u32>,
     /// How many of the ids the next turn's prompt will begin with, if a snapshot is worth taking.
     lasting: Option<usize>,
-    voice: Voice,
+    parser: ReplyParser,
     sampler: Sampler,
     max_tokens: usize,
-}
-
-/// What the model is writing.
-#[derive(Clone, Copy, PartialEq)]
-enum Voice {
-    /// The first token may open reasoning.
-    Undecided,
-    Reasoning,
-    Answer,
 }
 
 impl Text {
@@ -58,13 +49,8 @@ impl Text {
     pub fn chat(&self, messages: &[Message], generation: &Generation) -> Result<Request, Error> {
         let format = self.format.as_ref().map_err(|error| Error::model(error.clone()))?;
         let options = ChatOptions { thinking: generation.thinking, ..ChatOptions::default() };
-        let mut messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
+        let messages: Vec<_> = messages.iter().map(|message| message.0.clone()).collect();
         let prompt = format.prompt(&self.tokenizer, &messages, &options).map_err(Error::request)?;
-
-        // A format may rewrite the end of this prompt once the turn is past, to drop its reasoning.
-        messages.extend([Message::assistant("a").0, Message::user("b").0]);
-        let next = format.prompt(&self.tokenizer, &messages, &options).ok();
-        let lasting = next.map(|next| next.ids.iter().zip(&prompt.ids).take_while(|(a, b)| a == b).count());
         if generation.thinking == Some(true)
             && !prompt.in_reasoning
             && self.tokenizer.reasoning_tokens().is_none()
@@ -72,12 +58,8 @@ impl Text {
             self.no_reasoning
                 .call_once(|| log::warn!("thinking was asked for, but this model has no tokens for it"));
         }
-        let voice = match generation.thinking {
-            _ if prompt.in_reasoning => Voice::Reasoning,
-            Some(false) => Voice::Answer,
-            _ => Voice::Undecided,
-        };
-        Ok(Request { lasting, voice, ..self.request(prompt.ids, generation)? })
+        let parser = ReplyParser::new(&self.tokenizer, &prompt, None, &[], &[]);
+        Ok(Request { lasting: Some(prompt.lasting), parser, ..self.request(prompt.ids, generation)? })
     }
 
     fn request(&self, ids: Vec<u32>, generation: &Generation) -> Result<Request, Error> {
@@ -86,7 +68,7 @@ impl Text {
         }
         let (sampler, max_tokens) =
             (generation.sampler(&self.defaults)?, generation.max_tokens.unwrap_or(usize::MAX));
-        Ok(Request { ids, lasting: None, voice: Voice::Answer, sampler, max_tokens })
+        Ok(Request { ids, lasting: None, parser: ReplyParser::plain(&[]), sampler, max_tokens })
     }
 }
 
@@ -230,22 +212,24 @@ impl Session {
         listener: Listener,
     ) -> Result<(), Error> {
         let tokenizer = &self.text.tokenizer;
-        let mut writer = Writer { reply, listener, voice: request.voice, decoder: Decoder::default() };
+        let mut parts = Vec::new();
         let mut scratch = Scratch::default();
         let end = loop {
-            if writer.reply.reply_tokens == request.max_tokens {
+            if reply.reply_tokens == request.max_tokens {
                 break End::MaxTokens;
             }
             let position = sequence.tokens().len();
-            let token = request.sampler.sample(&logits, None, position, &mut scratch).map_err(Error::model)?;
-            writer.reply.reply_tokens += 1;
+            let token =
+                request.sampler.sample(&logits, None, position, &mut scratch).map_err(Error::model)?;
+            reply.reply_tokens += 1;
             if tokenizer.stop_ids().contains(&token) {
                 break End::Finished;
             }
-            if writer.push(tokenizer, token).is_break() {
+            request.parser.push(tokenizer, token, &mut parts);
+            if tell(&mut parts, request.parser.in_reasoning(), reply, listener).is_break() {
                 break End::Stopped;
             }
-            if writer.reply.reply_tokens < request.max_tokens {
+            if reply.reply_tokens < request.max_tokens {
                 if sequence.tokens().len() == self.engine.plan().context {
                     break End::Context;
                 }
@@ -255,55 +239,28 @@ impl Session {
                     .map_err(Error::engine)?;
             }
         };
+        request.parser.finish(&mut parts);
         // The reply is over, whatever the listener answers.
-        let _ = writer.flush();
+        let _ = tell(&mut parts, request.parser.in_reasoning(), reply, listener);
         reply.end = end;
         Ok(())
     }
 }
 
-/// Turns tokens into reasoning and text. Only the real tokens open and close reasoning.
-struct Writer<'a, 'b> {
-    reply: &'a mut Reply,
-    listener: Listener<'b>,
-    voice: Voice,
-    decoder: Decoder,
-}
-
-impl Writer<'_, '_> {
-    fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> ControlFlow<()> {
-        let marks = tokenizer.reasoning_tokens();
-        match self.voice {
-            Voice::Undecided if marks.is_some_and(|marks| token == marks.start) => {
-                self.voice = Voice::Reasoning
-            }
-            Voice::Reasoning if marks.is_some_and(|marks| token == marks.end) => {
-                self.flush()?;
-                self.voice = Voice::Answer;
-            }
-            voice => {
-                self.voice = if voice == Voice::Undecided { Voice::Answer } else { voice };
-                let text = self.decoder.push(tokenizer.bytes(token));
-                self.write(&text)?;
-            }
+/// Adds parts to the reply. The listener hears of every token, so that it can stop at any.
+fn tell(parts: &mut Vec<Part>, reasoning: bool, reply: &mut Reply, listener: Listener) -> ControlFlow<()> {
+    if parts.is_empty() {
+        return listener(if reasoning { Piece::Reasoning("") } else { Piece::Text("") });
+    }
+    parts.drain(..).try_for_each(|part| match part {
+        Part::Reasoning(text) => {
+            reply.reasoning.push_str(&text);
+            listener(Piece::Reasoning(&text))
         }
-        ControlFlow::Continue(())
-    }
-
-    fn flush(&mut self) -> ControlFlow<()> {
-        let text = self.decoder.finish();
-        self.write(&text)
-    }
-
-    fn write(&mut self, text: &str) -> ControlFlow<()> {
-        if self.voice == Voice::Reasoning {
-            self.reply.reasoning.push_str(text);
-            return (self.listener)(Piece::Reasoning(text));
+        Part::Text(text) => {
+            reply.text.push_str(&text);
+            listener(Piece::Text(&text))
         }
-        // Blank lines part the answer from the reasoning, and belong to neither.
-        let parting = self.reply.text.is_empty() && !self.reply.reasoning.is_empty();
-        let text = if parting { text.trim_start_matches('\n') } else { text };
-        self.reply.text.push_str(text);
-        (self.listener)(Piece::Text(text))
-    }
+        Part::Call(_) | Part::Arguments(_) => unreachable!("the parser was given no format of calls"),
+    })
 }
