@@ -4,11 +4,14 @@ mod pool;
 mod prepare;
 mod prompt;
 mod replies;
+#[cfg(test)]
+mod tests;
 mod worker;
 mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use forebay_grammar::Compiler;
 use forebay_sampling::Scratch;
 use forebay_scheduler::{Figure, Queue};
 use forebay_text::{ChatFormat, SamplingDefaults, Tokenizer};
@@ -43,7 +46,8 @@ pub fn memory_bound(vocab: usize, context: usize, running: usize, waiting: usize
     // The penalties count each distinct token of a reply, in a list that doubles.
     let counts = 24 * context64.min(vocab64);
     Scratch::memory_bound(vocab)
-        + prompt::memory_bound(context)
+        + forebay_grammar::memory_bound(vocab)
+        + prompt::memory_bound(context).max(forebay_grammar::COMPILE_BYTES)
         + pool::SIZE as u64
         + running.saturating_mul(each + counts)
         + waiting.saturating_mul(each)
@@ -60,12 +64,15 @@ struct Shared {
     model: Model,
     /// Writers take turns on one thread, so they need only one.
     scratch: Mutex<Scratch>,
+    compiler: Compiler,
     pool: Pool,
 }
 
 impl Service {
     pub fn new(model: Model, queue: Arc<dyn Queue>) -> Self {
-        let shared = Shared { model, scratch: Mutex::default(), pool: Pool::default() };
+        let compiler =
+            Compiler::new(model.format.as_ref().ok().and_then(ChatFormat::call_format), model.vocab);
+        let shared = Shared { model, compiler, scratch: Mutex::default(), pool: Pool::default() };
         Self { shared: Arc::new(shared), queue, worker: Worker::new() }
     }
 
@@ -98,6 +105,13 @@ impl Service {
 
 fn invalid(field: &str, message: impl ToString) -> Failure {
     Failure::Invalid { field: Some(field.into()), message: message.to_string() }
+}
+
+fn refusal(error: forebay_grammar::Error) -> Failure {
+    use forebay_grammar::Error::{Tool, Tools};
+    // Each API has its own name for the response format.
+    let field = matches!(error, Tool { .. } | Tools(_)).then(|| "tools".into());
+    Failure::Invalid { field, message: error.to_string() }
 }
 
 /// A panic in one reply must leave the others whole, and nothing behind these locks can be left half done.

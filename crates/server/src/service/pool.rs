@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::request::Failure;
+
 /// What all claims together may hold beyond their allowances.
 pub const SIZE: usize = 32 << 20;
 /// What a claim may hold whatever the others do.
@@ -18,8 +20,9 @@ pub struct Claim {
 }
 
 impl Pool {
-    pub fn claim(&self) -> Claim {
-        Claim { pool: self.clone(), bytes: 0 }
+    pub fn claim(&self, bytes: usize) -> Result<Claim, Failure> {
+        let mut claim = Claim { pool: self.clone(), bytes: 0 };
+        if claim.resize(bytes) { Ok(claim) } else { Err(Failure::Crowded) }
     }
 }
 
@@ -54,7 +57,7 @@ mod tests {
     #[test]
     fn a_full_pool_leaves_each_claim_its_allowance() {
         let pool = Pool::default();
-        let (mut greedy, mut modest) = (pool.claim(), pool.claim());
+        let (mut greedy, mut modest) = (pool.claim(0).unwrap(), pool.claim(0).unwrap());
         assert!(!greedy.resize(usize::MAX) && !greedy.resize(SIZE + ALLOWANCE + 1));
         assert!(greedy.resize(SIZE + ALLOWANCE));
         assert!(modest.resize(ALLOWANCE) && !modest.resize(ALLOWANCE + 1));

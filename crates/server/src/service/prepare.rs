@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use forebay_grammar::{Calls, Demands, Guide};
 use forebay_sampling::{Adjustments, Preferences, Sampler, Settings};
 use forebay_scheduler::Job;
 use forebay_text::{CallFormat, ReplyParser};
+use serde_json::json;
 
 use super::prompt::{self, Encoded};
 use super::writer::{Order, Writer};
-use super::{Model, Replies, Shared, invalid};
-use crate::request::{Chat, Failure, Input, Request, Sampling, ToolChoice};
+use super::{Model, Replies, Shared, invalid, refusal};
+use crate::request::{Chat, Failure, Format, Input, Request, Sampling, ToolChoice};
 
 /// What a parsed JSON key or value takes, beside its text.
 const JSON_ITEM_BYTES: usize = 96;
@@ -32,6 +34,8 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
     }
     let sampler = sampler(model, &request.sampling, ids)?;
 
+    let guide = guide(shared, &request, &encoded)?;
+
     let mut kept = size_of_val(&request.sampling.logit_bias[..]);
     kept += request.stop.iter().map(|stop| STOP_BYTES * stop.len()).sum::<usize>();
     if request.sampling.repetition_penalty.is_some() {
@@ -40,10 +44,7 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
     if calls.is_some_and(|calls| calls.tags().parameters.is_some()) {
         tools.iter().for_each(|it| prompt::visit_json(it, &mut |text| kept += JSON_ITEM_BYTES + text.len()));
     }
-    let mut claim = shared.pool.claim();
-    if !claim.resize(kept) {
-        return Err(Failure::Crowded);
-    }
+    let claim = shared.pool.claim(kept)?;
 
     let (parser, lasting) = match &encoded {
         Encoded::Chat(prompt) => {
@@ -51,7 +52,7 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
         }
         Encoded::Raw(ids) => (ReplyParser::plain(&request.stop), ids.len() - 1),
     };
-    let (replies, mailbox) = Replies::new(ids.len(), request.choices, shared.pool.claim());
+    let (replies, mailbox) = Replies::new(ids.len(), request.choices, shared.pool.claim(0)?);
     let order = Arc::new(Order {
         shared: shared.clone(),
         mailbox,
@@ -61,10 +62,40 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
         logprobs: request.logprobs,
         _claim: claim,
     });
-    let writer = |choice| -> Box<dyn forebay_scheduler::Writer> {
-        Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), parser.clone()))
+    let writer = |choice| -> Result<Box<dyn forebay_scheduler::Writer>, Failure> {
+        let claim = shared.pool.claim(guide.as_ref().map_or(0, Guide::bytes))?;
+        let guide = guide.clone().map(|guide| (guide, claim));
+        Ok(Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), guide, parser.clone())))
     };
-    Ok((Job { prompt: ids.into(), lasting, writers: (0..request.choices).map(writer).collect() }, replies))
+    let writers = (0..request.choices).map(writer).collect::<Result<_, _>>()?;
+    Ok((Job { prompt: ids.into(), lasting, writers }, replies))
+}
+
+fn guide(shared: &Shared, request: &Request, encoded: &Encoded) -> Result<Option<Guide>, Failure> {
+    let any_object = json!({"type": "object"});
+    let answer = match &request.format {
+        Format::Text => None,
+        Format::JsonObject => Some(&any_object),
+        Format::JsonSchema(schema) => Some(schema),
+    };
+    let (mut demands, mut prompt) =
+        (Demands { tools: &[], calls: Calls::Auto, parallel: true, answer }, None);
+    if let (Input::Chat(chat), Encoded::Chat(encoded)) = (&request.input, encoded) {
+        if chat.options.continue_last && answer.is_some() {
+            let message =
+                "a format cannot be enforced on an answer that has begun; end with a user's message";
+            return Err(invalid("messages", message));
+        }
+        let calls = match &chat.tool_choice {
+            ToolChoice::Auto => Calls::Auto,
+            ToolChoice::None => Calls::None,
+            ToolChoice::Required => Calls::Required,
+            ToolChoice::Named(name) => Calls::Named(name),
+        };
+        demands = Demands { tools: &chat.options.tools, calls, parallel: chat.parallel_calls, answer };
+        prompt = Some(encoded);
+    }
+    shared.compiler.guide(&shared.model.tokenizer, prompt, demands).map_err(refusal)
 }
 
 /// How the reply may write calls, if it may.

@@ -3,13 +3,14 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use forebay_grammar::Guide;
 use forebay_sampling::{Logprobs, Sampler};
 use forebay_scheduler::{Cut, Refusal};
 use forebay_text::{Part, ReplyParser};
 
 use super::pool::Claim;
 use super::replies::Mailbox;
-use super::{Shared, lock};
+use super::{Shared, lock, refusal};
 use crate::request::{Event, Failure, Finish, Logprob, TokenLogprobs};
 
 /// What the replies to one request have in common.
@@ -28,6 +29,7 @@ pub struct Writer {
     order: Arc<Order>,
     choice: usize,
     sampler: Sampler,
+    guide: Option<(Guide, Claim)>,
     parser: ReplyParser,
     tokens: usize,
     reasoning_tokens: usize,
@@ -42,11 +44,18 @@ enum Step {
 }
 
 impl Writer {
-    pub fn new(order: Arc<Order>, choice: usize, sampler: Sampler, parser: ReplyParser) -> Self {
+    pub fn new(
+        order: Arc<Order>,
+        choice: usize,
+        sampler: Sampler,
+        guide: Option<(Guide, Claim)>,
+        parser: ReplyParser,
+    ) -> Self {
         Self {
             order,
             choice,
             sampler,
+            guide,
             parser,
             tokens: 0,
             reasoning_tokens: 0,
@@ -60,13 +69,19 @@ impl Writer {
         if self.order.max_tokens == 0 {
             return Ok(Step::End(Finish::Length));
         }
-        let token = self.choose(logits).map_err(|error| Failure::Internal(error.to_string()))?;
+        let token = self.choose(logits)?;
         self.tokens += 1;
 
         let tokenizer = &self.order.shared.model.tokenizer;
         let was_reasoning = self.parser.in_reasoning();
         if !tokenizer.stop_ids().contains(&token) {
             self.parser.push(tokenizer, token, &mut self.parts);
+            if let Some((guide, claim)) = &mut self.guide {
+                guide.push(tokenizer, token).map_err(refusal)?;
+                if !claim.resize(guide.bytes()) {
+                    return Err(Failure::Crowded);
+                }
+            }
         } else if !self.order.ignore_eos {
             return Ok(Step::End(Finish::Stop));
         }
@@ -79,12 +94,14 @@ impl Writer {
         })
     }
 
-    fn choose(&mut self, logits: &[f32]) -> Result<u32, forebay_sampling::Error> {
+    fn choose(&mut self, logits: &[f32]) -> Result<u32, Failure> {
         let Order { shared, prompt_tokens, logprobs, .. } = &*self.order;
+        let mask = self.guide.as_mut().map_or(Ok(None), |(guide, _)| guide.mask()).map_err(refusal)?;
+        let fault = |error: forebay_sampling::Error| Failure::Internal(error.to_string());
         let scratch = &mut *lock(&shared.scratch);
-        let token = self.sampler.sample(logits, None, prompt_tokens + self.tokens, scratch)?;
+        let token = self.sampler.sample(logits, mask, prompt_tokens + self.tokens, scratch).map_err(fault)?;
         if let Some(top) = *logprobs {
-            let Logprobs { chosen, top } = Logprobs::of(logits, token, top, scratch)?;
+            let Logprobs { chosen, top } = Logprobs::of(logits, token, top, scratch).map_err(fault)?;
             let spell = |(id, logprob)| Logprob { bytes: shared.model.tokenizer.bytes(id).into(), logprob };
             let (chosen, top) = (spell((token, chosen)), top.into_iter().map(spell).collect());
             self.events.push(Event::Token(TokenLogprobs { chosen, top }));

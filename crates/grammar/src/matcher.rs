@@ -1,0 +1,152 @@
+//! llguidance, behind the few calls that a guide makes.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use forebay_text::Tokenizer;
+use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
+use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{ParserFactory, TokenParser};
+
+/// Starts the bytes of a token that no text can spell.
+pub(crate) const MARK: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+
+/// Tokens that are allowed all at once wherever a string goes on. Each such class costs three more
+/// copies of the trie, so there is one.
+const ORDINARY: &str = r#"[^"\\<\x00-\x1F\x7F]{1,24}"#;
+/// The trie cannot hold longer tokens. Their text can still be written with shorter ones.
+const MAX_TOKEN_BYTES: usize = 255;
+
+/// The lexer's own count leaves out spare capacity, and the grammar that it was made from.
+const LEXER_FACTOR: usize = 3;
+const FIXED_BYTES: usize = 64 << 10;
+const SYMBOL_BYTES: usize = 512;
+/// What the parser remembers of a byte, and of a lexeme.
+const BYTE_BYTES: usize = 64;
+const LEXEME_BYTES: usize = 1024;
+
+/// A vocabulary as llguidance walks it.
+pub(crate) struct Trie(ParserFactory);
+
+struct Environment(TokTrie);
+
+impl TokenizerEnv for Environment {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.0.greedy_tokenize(bytes)
+    }
+
+    /// So no token is ever forced: the model splits fixed text as it is used to.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+impl Trie {
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self, String> {
+        let stops = tokenizer.stop_ids();
+        let stops = &stops[..stops.partition_point(|&id| (id as usize) < tokenizer.vocab_size())];
+        let &first_stop = stops.first().ok_or("it has no token that ends a reply")?;
+        let word = |id: u32| match tokenizer.bytes(id) {
+            bytes if bytes.len() >= MAX_TOKEN_BYTES => Vec::new(),
+            bytes if tokenizer.is_marker(id) || stops.contains(&id) => [&[MARK], bytes].concat(),
+            bytes if bytes.contains(&MARK) => Vec::new(),
+            bytes => bytes.into(),
+        };
+        let size = tokenizer.vocab_size() as u32;
+        let mut factory = guarded(|| {
+            let words: Vec<_> = (0..size).map(word).collect();
+            let trie = TokTrie::from(&TokRxInfo::new(size, first_stop), &words).with_eos_tokens(stops);
+            drop(words);
+            let environment: TokEnv = Arc::new(Environment(trie));
+            ParserFactory::new(&environment, InferenceCapabilities::default(), &[ORDINARY.into()])
+                .map_err(|error| error.to_string())
+        })?;
+        *factory.quiet().limits_mut() = ParserLimits {
+            initial_lexer_fuel: 500_000,
+            max_grammar_size: 50_000,
+            max_items_in_row: 10_000,
+            step_max_items: 200_000,
+            precompute_large_lexemes: false,
+            // They would quote the reply.
+            verbose_errors: false,
+            ..ParserLimits::default()
+        };
+        Ok(Self(factory))
+    }
+
+    pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
+        let mut parser = self.0.create_parser(grammar).map_err(|error| reason(&error.to_string()))?;
+        parser.start_without_prompt();
+        let mut matcher = Matcher(parser);
+        matcher.mask(&mut Vec::new()).map_err(|reason| format!("no text can begin it ({reason})"))?;
+        matcher.0.invalidate_bias_cache();
+        Ok(matcher)
+    }
+}
+
+/// A grammar, and how far a reply has come in it.
+pub(crate) struct Matcher(TokenParser);
+
+impl Clone for Matcher {
+    fn clone(&self) -> Self {
+        Self(self.0.deep_clone())
+    }
+}
+
+impl Matcher {
+    /// The tokens that may follow. Stop tokens are among them if the text is complete.
+    pub fn mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
+        let allowed = guarded(|| self.0.compute_mask().map_err(|error| error.to_string()))?;
+        allowed.as_slice().clone_into(mask);
+        Ok(())
+    }
+
+    pub fn push(&mut self, token: u32) -> Result<(), String> {
+        guarded(|| self.0.consume_token(token).map(drop).map_err(|error| error.to_string()))
+    }
+
+    /// Markers in `bytes` start with [`MARK`].
+    pub fn push_bytes(&mut self, bytes: &[u8]) -> Result<(), String> {
+        self.0.token_env.tokenize_bytes(bytes).into_iter().try_for_each(|token| self.push(token))
+    }
+
+    /// What it would be after `bytes`. The two share their lexer's tables.
+    pub fn after(&self, bytes: &[u8]) -> Result<Self, String> {
+        let mut after = Self(self.0.clone());
+        after.push_bytes(bytes).map(|()| after)
+    }
+
+    /// Whether plain text may follow.
+    pub fn would_take(&mut self, text: &[u8]) -> bool {
+        let tokens = self.0.token_env.tokenize_bytes(text);
+        self.0.token_env.tok_trie().decode_raw(&tokens) == text
+            && guarded(|| self.0.validate_tokens_raw(&tokens).map_err(|error| error.to_string()))
+                == Ok(tokens.len())
+    }
+
+    /// An estimate from above.
+    pub fn bytes(&self) -> usize {
+        let parser = &self.0.parser;
+        FIXED_BYTES
+            + LEXER_FACTOR * parser.lexer_stats().num_bytes
+            + SYMBOL_BYTES * parser.grammar().lexer_spec().lexemes.len()
+            + BYTE_BYTES * self.0.final_bytes().len()
+            + LEXEME_BYTES * parser.stats().num_lexemes
+    }
+}
+
+/// llguidance asserts freely. Its own catcher also keeps the message, which may quote a client, off stderr.
+fn guarded<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    let result = catch_unwind(AssertUnwindSafe(|| Ok(work())));
+    result.map_err(|error| error.to_string()).flatten().map_err(|error| reason(&error))
+}
+
+/// Leaves out the dumps that follow the first line.
+fn reason(error: &str) -> String {
+    crate::brief(error.lines().next().unwrap_or_default()).into()
+}
