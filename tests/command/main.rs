@@ -6,6 +6,7 @@ mod library;
 mod oracle;
 mod outputs;
 mod real;
+mod serve;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
