@@ -78,3 +78,23 @@ fn is_private(name: &str) -> bool {
         || !name.contains('.')
         || [".local", ".internal", ".home.arpa"].iter().any(|suffix| name.ends_with(suffix))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beyond_loopback_only_pages_under_public_names_need_a_key() {
+        let admits = |key: Option<&str>, host: &str, origin: Option<&str>| {
+            let mut headers = HeaderMap::from_iter([(HOST, host.parse().unwrap())]);
+            headers.extend(origin.map(|origin| (ORIGIN, origin.parse().unwrap())));
+            Guard { key: key.map(String::from), loopback: false }.check_origin(&headers).is_ok()
+        };
+        for host in ["192.0.2.1:8080", "[2001:db8::1]:80", "my_worker:8080", "box.local", "llm.example.com"] {
+            let own = format!("http://{host}");
+            assert!(admits(None, host, None) && admits(Some("key"), host, Some(&own)));
+            assert_eq!(admits(None, host, Some(&own)), host != "llm.example.com");
+            assert!(!admits(Some("key"), host, Some("http://page.example")));
+        }
+    }
+}

@@ -9,6 +9,9 @@ pub const HEAD: usize = 16 << 10;
 pub const NESTING: usize = 100;
 /// Bytes of all replies that are not streamed, until they have been sent.
 pub const GATHERED: usize = 32 * MIB;
+/// The part of that which large replies leave free, so that they cannot crowd out small ones.
+pub const KEPT_FOR_SMALL: usize = 8 * MIB;
+pub const SMALL_REPLY: usize = 256 << 10;
 
 /// Bytes in a body. Text takes about 4 a token, and about 10 where every character is escaped.
 pub fn body(context: usize) -> usize {

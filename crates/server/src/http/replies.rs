@@ -86,11 +86,13 @@ impl Replies {
         let bytes = weight(event);
         let mut notes = self.record.notes();
         let held = notes.gathered.as_ref().map_or(0, |held| held.num_permits());
-        if held + bytes > limits::GATHERED {
+        let kept = if held + bytes > limits::SMALL_REPLY { limits::KEPT_FOR_SMALL } else { 0 };
+        if held + bytes + kept > limits::GATHERED {
             let message = "the reply is too large to send whole; stream it, or ask for fewer logprobs";
             return Err(Error::new(StatusCode::BAD_REQUEST, "reply_too_large", message));
         }
-        let more = self.record.app.gathered.clone().try_acquire_many_owned(bytes as u32).map_err(|_| {
+        let room = self.record.app.gathered.clone().try_acquire_many_owned((bytes + kept) as u32);
+        let more = room.ok().and_then(|mut room| room.split(bytes)).ok_or_else(|| {
             let message = "too many large replies are under way; stream this one, or try again shortly";
             Error::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", message)
         })?;

@@ -1,5 +1,7 @@
 //! From a body to the inner request.
 
+use std::collections::HashSet;
+
 use forebay_text::{ChatOptions, Message, Role, ToolCall};
 use serde_json::{Map, Value, json};
 
@@ -137,12 +139,17 @@ fn tool(tool: &Fields) -> Result<Value, Failure> {
     Ok(tool)
 }
 
+fn name_of(tool: &Value) -> &str {
+    tool["function"]["name"].as_str().unwrap_or_default()
+}
+
 /// A choice of `allowed_tools` takes the others out of `tools`.
 fn tool_choice(field: Field, tools: &mut Vec<Value>) -> Result<ToolChoice, Failure> {
+    let offered: HashSet<&str> = tools.iter().map(name_of).collect();
     let named = |wrapper: &Fields| {
         let function = function(wrapper)?;
         let name: String = function.required("name")?;
-        let is_offered = tools.iter().any(|tool| tool["function"]["name"] == name);
+        let is_offered = offered.contains(name.as_str());
         if is_offered { Ok(name) } else { Err(function.invalid("name", "must name one of `tools`")) }
     };
     let choice = match field.value {
@@ -152,8 +159,8 @@ fn tool_choice(field: Field, tools: &mut Vec<Value>) -> Result<ToolChoice, Failu
         Value::Object(_) if field.value["type"] == "allowed_tools" => {
             let allowed: Fields = field.clone().read::<Fields>()?.required("allowed_tools")?;
             let names = allowed.required::<Items>("tools")?.map(|item| named(&item.read()?));
-            let names = names.collect::<Result<Vec<_>, _>>()?;
-            tools.retain(|tool| names.iter().any(|name| tool["function"]["name"] == *name));
+            let names = names.collect::<Result<HashSet<_>, _>>()?;
+            tools.retain(|tool| names.contains(name_of(tool)));
             match allowed.required("mode")? {
                 "auto" => ToolChoice::Auto,
                 "required" => ToolChoice::Required,
