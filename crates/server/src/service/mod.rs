@@ -108,10 +108,12 @@ fn invalid(field: &str, message: impl ToString) -> Failure {
 }
 
 fn refusal(error: forebay_grammar::Error) -> Failure {
-    use forebay_grammar::Error::{Tool, Tools};
-    // Each API has its own name for the response format.
-    let field = matches!(error, Tool { .. } | Tools(_)).then(|| "tools".into());
-    Failure::Invalid { field, message: error.to_string() }
+    use forebay_grammar::Error::{Answer, Model, Reply, Tool, Tools};
+    match error {
+        Answer(_) => invalid("response_format", format!("`response_format`: {error}")),
+        Tool { .. } | Tools(_) => invalid("tools", error),
+        Model(_) | Reply(_) => Failure::Invalid { field: None, message: error.to_string() },
+    }
 }
 
 /// A panic in one reply must leave the others whole, and nothing behind these locks can be left half done.

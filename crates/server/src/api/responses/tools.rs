@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::api::fields::{Field, Fields, Items};
 use crate::api::turns::{append, tool};
@@ -43,12 +43,16 @@ pub fn full_name(namespace: Option<&str>, name: &str) -> String {
 
 #[derive(Default)]
 pub struct Tools {
-    offered: Vec<(String, Value)>,
+    offered: Map<String, Value>,
+    /// The names in the list that is being read.
+    listed: HashSet<String>,
     names: Names,
 }
 
 impl Tools {
+    /// A later list may declare a tool anew, as Codex does when one changes.
     pub fn declare(&mut self, tools: Items) -> Result<(), Failure> {
+        self.listed.clear();
         for entry in tools {
             let entry: Fields = entry.read()?;
             if entry.required::<&str>("type")? != "namespace" {
@@ -86,10 +90,11 @@ impl Tools {
             tool(&full, &description, parameters.map(|schema| schema.map), entry.flag("strict")?)
         };
         let known = Name { namespace: namespace.map(String::from), name: name.into(), custom };
-        if self.names.0.insert(full.clone(), known).is_some() {
+        if !self.listed.insert(full.clone()) {
             return Err(entry.invalid("name", "is also that of an earlier tool"));
         }
-        self.offered.push((full, function));
+        self.names.0.insert(full.clone(), known);
+        self.offered.insert(full, function);
         Ok(())
     }
 
@@ -115,7 +120,7 @@ impl Tools {
                         _ => false,
                     };
                 }
-                self.offered.retain(|(full, _)| {
+                self.offered.retain(|full, _| {
                     let namespace = self.names.0[full].namespace.as_deref();
                     allowed.contains(full) || namespace.is_some_and(|it| namespaces.contains(it))
                 });
@@ -140,7 +145,7 @@ impl Tools {
     }
 
     pub fn finish(self) -> (Vec<Value>, Names) {
-        (self.offered.into_iter().map(|(_, function)| function).collect(), self.names)
+        (self.offered.into_values().collect(), self.names)
     }
 }
 
