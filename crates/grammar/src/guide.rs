@@ -62,6 +62,10 @@ impl Guide {
         let Self { rules, matcher, phase, mask, .. } = self;
         let mut banned = Vec::new();
         if let Some(openings) = &rules.openings {
+            if *phase == Phase::Text && !rules.callable {
+                // A tag that led nowhere would be left in the answer.
+                banned.extend(&openings.markers);
+            }
             match (*phase, matcher.as_mut().filter(|_| rules.callable)) {
                 // A token may open a call and reach into it, where the grammar must agree.
                 (Phase::Reasoning | Phase::Text, Some(matcher)) => {

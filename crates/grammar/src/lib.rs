@@ -83,11 +83,11 @@ struct Tool<'a> {
 
 /// The most that a compiler's tables take, while they are built too. A [`Guide`] tells its own size.
 pub fn memory_bound(vocab: usize) -> u64 {
-    (1 << 20) + 256 * vocab as u64
+    (1 << 20) + 288 * vocab as u64
 }
 
 /// The most that compiling takes on top of that, for one request.
-pub const COMPILE_BYTES: u64 = 24 << 20;
+pub const COMPILE_BYTES: u64 = 16 << 20;
 
 impl Compiler {
     /// For a model with this way of writing calls and this many logits.

@@ -18,13 +18,16 @@ const ORDINARY: &str = r#"[^"\\<\x00-\x1F\x7F]{1,24}"#;
 /// The trie cannot hold longer tokens. Their text can still be written with shorter ones.
 const MAX_TOKEN_BYTES: usize = 255;
 
-/// The lexer's own count leaves out spare capacity, and the grammar that it was made from.
-const LEXER_FACTOR: usize = 3;
 const FIXED_BYTES: usize = 64 << 10;
-const SYMBOL_BYTES: usize = 512;
+/// What a compiled grammar takes for each byte of its source, and for each rule and subschema.
+const SOURCE_BYTES: usize = 24;
+const RULE_BYTES: usize = 1024;
+const SUBSCHEMA_BYTES: usize = 2560;
 /// What the parser remembers of a byte, and of a lexeme.
 const BYTE_BYTES: usize = 64;
-const LEXEME_BYTES: usize = 1024;
+const LEXEME_BYTES: usize = 512;
+/// How much masks may add to the lexer before that is thrown away.
+const LEXER_SLACK: usize = 2 << 20;
 
 /// A vocabulary as llguidance walks it.
 pub(crate) struct Trie(ParserFactory);
@@ -80,64 +83,94 @@ impl Trie {
     }
 
     pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
+        let source = serde_json::to_string(&grammar).map_err(|error| error.to_string())?;
+        let grammar_bytes = FIXED_BYTES
+            + SOURCE_BYTES * source.len()
+            + RULE_BYTES * source.matches("\\n").count()
+            + SUBSCHEMA_BYTES * source.matches('{').count();
         let mut parser = self.0.create_parser(grammar).map_err(|error| reason(&error.to_string()))?;
         parser.start_without_prompt();
-        let mut matcher = Matcher(parser);
+        let mut matcher = Matcher { parser, lean: None, grammar_bytes };
         matcher.mask(&mut Vec::new()).map_err(|reason| format!("no text can begin it ({reason})"))?;
-        matcher.0.invalidate_bias_cache();
+        matcher.parser.invalidate_bias_cache();
         Ok(matcher)
     }
 }
 
 /// A grammar, and how far a reply has come in it.
-pub(crate) struct Matcher(TokenParser);
+pub(crate) struct Matcher {
+    parser: TokenParser,
+    /// A copy that takes the tokens but makes no masks. In a string of bounded length, each mask adds
+    /// lexer states that are never used again, and starting over from this copy sheds them.
+    lean: Option<TokenParser>,
+    grammar_bytes: usize,
+}
 
 impl Clone for Matcher {
     fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self {
+            parser: self.parser.deep_clone(),
+            lean: self.lean.as_ref().map(TokenParser::deep_clone),
+            ..*self
+        }
     }
 }
 
 impl Matcher {
     /// The tokens that may follow. Stop tokens are among them if the text is complete.
     pub fn mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
-        let allowed = guarded(|| self.0.compute_mask().map_err(|error| error.to_string()))?;
+        if lexer_bytes(&self.parser) > LEXER_SLACK + self.lean.as_ref().map_or(0, lexer_bytes) {
+            match &self.lean {
+                Some(lean) => self.parser = lean.deep_clone(),
+                None => self.lean = Some(self.parser.deep_clone()),
+            }
+        }
+        let allowed = guarded(|| self.parser.compute_mask().map_err(|error| error.to_string()))?;
         allowed.as_slice().clone_into(mask);
         Ok(())
     }
 
     pub fn push(&mut self, token: u32) -> Result<(), String> {
-        guarded(|| self.0.consume_token(token).map(drop).map_err(|error| error.to_string()))
+        let mut parsers = self.lean.iter_mut().chain([&mut self.parser]);
+        guarded(|| {
+            parsers.try_for_each(|it| it.consume_token(token).map(drop)).map_err(|error| error.to_string())
+        })
     }
 
     /// Markers in `bytes` start with [`MARK`].
     pub fn push_bytes(&mut self, bytes: &[u8]) -> Result<(), String> {
-        self.0.token_env.tokenize_bytes(bytes).into_iter().try_for_each(|token| self.push(token))
+        self.parser.token_env.tokenize_bytes(bytes).into_iter().try_for_each(|token| self.push(token))
     }
 
     /// What it would be after `bytes`. The two share their lexer's tables.
     pub fn after(&self, bytes: &[u8]) -> Result<Self, String> {
-        let mut after = Self(self.0.clone());
+        let mut after = Self { parser: self.parser.clone(), lean: None, ..*self };
         after.push_bytes(bytes).map(|()| after)
     }
 
     /// Whether plain text may follow.
     pub fn would_take(&mut self, text: &[u8]) -> bool {
-        let tokens = self.0.token_env.tokenize_bytes(text);
-        self.0.token_env.tok_trie().decode_raw(&tokens) == text
-            && guarded(|| self.0.validate_tokens_raw(&tokens).map_err(|error| error.to_string()))
+        let tokens = self.parser.token_env.tokenize_bytes(text);
+        self.parser.token_env.tok_trie().decode_raw(&tokens) == text
+            && guarded(|| self.parser.validate_tokens_raw(&tokens).map_err(|error| error.to_string()))
                 == Ok(tokens.len())
     }
 
     /// An estimate from above.
     pub fn bytes(&self) -> usize {
-        let parser = &self.0.parser;
-        FIXED_BYTES
-            + LEXER_FACTOR * parser.lexer_stats().num_bytes
-            + SYMBOL_BYTES * parser.grammar().lexer_spec().lexemes.len()
-            + BYTE_BYTES * self.0.final_bytes().len()
-            + LEXEME_BYTES * parser.stats().num_lexemes
+        let each = |parser: &TokenParser| {
+            self.grammar_bytes
+                + lexer_bytes(parser)
+                + BYTE_BYTES * parser.final_bytes().len()
+                + LEXEME_BYTES * parser.parser_stats().num_lexemes
+        };
+        self.lean.iter().chain([&self.parser]).map(each).sum()
     }
+}
+
+/// The lexer's own count leaves out spare capacity.
+fn lexer_bytes(parser: &TokenParser) -> usize {
+    parser.parser.lexer_stats().num_bytes / 4 * 5
 }
 
 /// llguidance asserts freely. Its own catcher also keeps the message, which may quote a client, off stderr.
@@ -148,5 +181,11 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
 
 /// Leaves out the dumps that follow the first line.
 fn reason(error: &str) -> String {
-    crate::brief(error.lines().next().unwrap_or_default()).into()
+    let first = error.lines().next().unwrap_or_default();
+    // Its own advice names options that a client cannot set.
+    match first {
+        _ if first.contains("coerce_one_of") => "the branches of a `oneOf` may overlap; use `anyOf`".into(),
+        _ if first.contains("regex parse error") => "a pattern is not a plain regular expression".into(),
+        _ => crate::brief(first).into(),
+    }
 }

@@ -25,7 +25,7 @@ fn table(format: CallFormat) -> &'static [(&'static str, &'static str)] {
 pub(crate) struct Openings {
     /// The table's entries, with [`MARK`] before each marker.
     entries: Vec<(Vec<u8>, Vec<u8>)>,
-    markers: Vec<u32>,
+    pub markers: Vec<u32>,
     /// Tokens that hold a whole opening.
     whole: Vec<(u32, Vec<u8>)>,
     /// Those, and tokens that start with the end of one.

@@ -13,6 +13,8 @@ pub(crate) const MAX_DEPTH: usize = 128;
 const MAX_NODES: usize = 10_000;
 /// Their names, values and patterns.
 const MAX_TEXT: usize = 256 << 10;
+const MAX_PATTERNS: usize = 256;
+const MAX_PATTERN: usize = 4096;
 /// Nodes once references are copied and combinations multiplied out.
 const MAX_WORK: usize = 50_000;
 const DEFINITIONS: &str = "#/$defs/";
@@ -22,6 +24,7 @@ const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 pub(crate) struct Budget {
     nodes: usize,
     text: usize,
+    patterns: usize,
     work: usize,
 }
 
@@ -32,6 +35,16 @@ impl Budget {
             let limits =
                 format!("{MAX_NODES} subschemas and values, and {MAX_TEXT} bytes of names and values");
             return Err(format!("it is too large; a request's schemas may have {limits}"));
+        }
+        Ok(())
+    }
+
+    fn pattern(&mut self, pattern: &str) -> Result<(), String> {
+        self.patterns += 1;
+        if self.patterns > MAX_PATTERNS || pattern.len() > MAX_PATTERN {
+            return Err(format!(
+                "a request may have {MAX_PATTERNS} patterns, of at most {MAX_PATTERN} bytes"
+            ));
         }
         Ok(())
     }

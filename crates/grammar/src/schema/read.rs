@@ -8,7 +8,6 @@ use super::{Budget, COMBINATIONS, DEFINITIONS, MAX_DEPTH, Schema, too_deep};
 use crate::brief;
 
 const MAX_PROPERTIES: usize = 1000;
-const MAX_PATTERN: usize = 4096;
 /// No reply is this long, so a higher maximum says nothing.
 const MAX_LENGTH: u64 = 1 << 24;
 
@@ -96,6 +95,9 @@ impl Reader<'_, '_> {
                 if map.len() > MAX_PROPERTIES {
                     return Err(format!("an object may have at most {MAX_PROPERTIES} properties"));
                 }
+                if key == "patternProperties" {
+                    map.keys().try_for_each(|pattern| self.budget.pattern(pattern))?;
+                }
                 self.budget.node(map.keys().map(String::len).sum())?;
                 let entries = map.iter().map(|(name, node)| Ok((name.clone(), self.schema(node, depth)?)));
                 return entries.collect::<Result<_, String>>().map(Some);
@@ -112,10 +114,7 @@ impl Reader<'_, '_> {
                 names.len() <= MAX_PROPERTIES && names.iter().all(Value::is_string)
             }
             ("enum", Value::Array(_)) | ("const", _) => true,
-            ("pattern", Value::String(pattern)) if pattern.len() > MAX_PATTERN => {
-                return Err(format!("a pattern may have at most {MAX_PATTERN} bytes"));
-            }
-            ("pattern", Value::String(_)) => true,
+            ("pattern", Value::String(pattern)) => self.budget.pattern(pattern).map(|()| true)?,
             ("format", Value::String(name)) if crate::raw::format(name).is_some() => true,
             ("maxLength" | "maxItems" | "maxProperties", _) if value.as_f64() > Some(MAX_LENGTH as f64) => {
                 return Ok(None);

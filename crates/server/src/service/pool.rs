@@ -7,6 +7,8 @@ use crate::request::Failure;
 
 /// What all claims together may hold beyond their allowances.
 pub const SIZE: usize = 32 << 20;
+/// What new claims leave for those that grow, so that a request is turned away before a reply fails.
+pub const RESERVE: usize = 8 << 20;
 /// What a claim may hold whatever the others do.
 pub const ALLOWANCE: usize = 32 << 10;
 
@@ -22,7 +24,7 @@ pub struct Claim {
 impl Pool {
     pub fn claim(&self, bytes: usize) -> Result<Claim, Failure> {
         let mut claim = Claim { pool: self.clone(), bytes: 0 };
-        if claim.resize(bytes) { Ok(claim) } else { Err(Failure::Crowded) }
+        if claim.resize_within(bytes, SIZE - RESERVE) { Ok(claim) } else { Err(Failure::Crowded) }
     }
 }
 
@@ -33,8 +35,12 @@ impl Claim {
 
     /// Whether there was room. Shrinking always succeeds.
     pub fn resize(&mut self, bytes: usize) -> bool {
+        self.resize_within(bytes, SIZE)
+    }
+
+    fn resize_within(&mut self, bytes: usize, size: usize) -> bool {
         let (old, new) = (self.bytes.saturating_sub(ALLOWANCE), bytes.saturating_sub(ALLOWANCE));
-        let change = |used: usize| (used - old).checked_add(new).filter(|&used| used <= SIZE);
+        let change = |used: usize| (used - old).checked_add(new).filter(|&used| used <= size);
         let fits =
             old == new || self.pool.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change).is_ok();
         if fits {
@@ -61,6 +67,7 @@ mod tests {
         assert!(!greedy.resize(usize::MAX) && !greedy.resize(SIZE + ALLOWANCE + 1));
         assert!(greedy.resize(SIZE + ALLOWANCE));
         assert!(modest.resize(ALLOWANCE) && !modest.resize(ALLOWANCE + 1));
+        assert!(greedy.resize(SIZE - RESERVE + ALLOWANCE) && pool.claim(ALLOWANCE + 1).is_err());
         drop(greedy);
         assert!(modest.resize(SIZE + ALLOWANCE));
     }

@@ -159,7 +159,7 @@ async fn a_client_that_stops_reading_is_abandoned_and_its_memory_returns() {
         assert!(!write() && !events(&mut replies).is_empty());
     }
     assert!((1000..4000).contains(&(0..5000).position(|_| write()).unwrap()));
-    assert!(rig.0.shared.pool.claim(pool::SIZE + pool::ALLOWANCE).is_ok());
+    assert!(rig.0.shared.pool.claim(pool::SIZE - pool::RESERVE + pool::ALLOWANCE).is_ok());
     assert!(matches!(events(&mut replies)[..], [(0, Event::Failed(_)), (1, Event::Failed(_))]));
 
     let (job, replies) = rig.submit(raw()).await.unwrap();
@@ -172,7 +172,7 @@ async fn a_client_that_stops_reading_is_abandoned_and_its_memory_returns() {
 async fn a_full_pool_turns_away_only_what_needs_it() {
     let rig = Rig::new();
     let large = || Request { stop: vec!["x".repeat(1000)], ..raw() };
-    let everything = rig.0.shared.pool.claim(pool::SIZE + pool::ALLOWANCE).unwrap();
+    let everything = rig.0.shared.pool.claim(pool::SIZE - pool::RESERVE + pool::ALLOWANCE).unwrap();
     assert_eq!(rig.submit(large()).await.err(), Some(Failure::Crowded));
     assert!(rig.submit(raw()).await.is_ok());
     drop(everything);

@@ -1,0 +1,42 @@
+//! Schemas that cannot be enforced.
+
+use forebay_grammar::{Calls, Demands};
+use forebay_text::CallFormat;
+use serde_json::json;
+
+use crate::rig::{Rig, Start, demands, tool};
+use crate::schemas::{on_a_large_stack, refused};
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_unless_its_tool_is_not_strict() {
+    on_a_large_stack(|| {
+        let rigs = [CallFormat::Hermes, CallFormat::QwenXml].map(|format| Rig::new(format, true));
+        for (schema, reason) in refused() {
+            let answer = Demands { answer: Some(&schema), ..demands(&[], Calls::Auto) };
+            let error = rigs[0].guide(Start::Answer, answer).err();
+            let error = error.unwrap_or_else(|| panic!("{schema:.200}")).to_string();
+            assert!(
+                error.starts_with("the schema of the response format") && error.contains(reason),
+                "{error}"
+            );
+        }
+        for rig in &rigs {
+            for value in
+                [json!({"not": {}}), json!({"type": "string", "pattern": r"\bx"}), json!({"enum": []})]
+            {
+                let exotic = json!({"properties": {"a": value}, "required": ["a"]});
+                let plain = tool("plain", false, json!({"properties": {"a": {"const": 1}}}));
+                let tools = [plain.clone(), tool("odd", true, exotic.clone())];
+                let error = rig.guide(Start::Answer, demands(&tools, Calls::Auto)).err().unwrap().to_string();
+                assert!(error.starts_with("the tool \"odd\" cannot be enforced: "), "{error}");
+
+                let tools = [plain, tool("odd", false, exotic)];
+                let guide = rig.guide(Start::Answer, demands(&tools, Calls::Required)).unwrap().unwrap();
+                let call = |name| {
+                    rig.follow(guide.clone(), &rig.spell(&rig.write(&[(name, json!({"b": 2}))]), true))
+                };
+                assert!(call("odd").is_ok() && call("plain").is_err());
+            }
+        }
+    });
+}
