@@ -53,14 +53,14 @@ enum Kind {
     Jinja(Box<Templates>),
 }
 
+const BUILT_IN: Abilities = Abilities { several_systems: false, ..Abilities::ALL };
+
 impl ChatFormat {
     /// Compiles the model's chat template. DeepSeek V4 is published without one, and those that others
     /// have added differ from its format, so it always gets the built-in one.
-    /// V3.2 has none either, and gets a built-in one unless a template was added.
+    /// V3.2 has none either, and gets a built-in one unless a template was added and no tools are used.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self, Error> {
-        let built_in = |kind, calls| {
-            Ok(Self { kind, can: Abilities { several_systems: false, ..Abilities::ALL }, calls: Some(calls) })
-        };
+        let built_in = |kind, calls| Ok(Self { kind, can: BUILT_IN, calls: Some(calls) });
         let v4 = |release| built_in(Kind::DeepSeekV4(release), CallFormat::DeepSeekV4);
         let metadata = checkpoint.metadata();
         let architecture = match metadata {
@@ -141,9 +141,15 @@ impl ChatFormat {
         messages: Vec<Message>,
         options: &ChatOptions,
     ) -> Result<String, Error> {
-        let messages =
-            adapt::adapt(messages, &options.tools, self.can, self.calls.unwrap_or(CallFormat::Hermes));
-        match &self.kind {
+        // The template that others add to V3.2 reads the whole conversation again for each result, and
+        // spells a turn differently once it is past.
+        let uses_tools = !options.tools.is_empty() || messages.iter().any(|it| !it.tool_calls.is_empty());
+        let (kind, can) = match self.calls {
+            Some(CallFormat::DeepSeekV32) if uses_tools => (&Kind::DeepSeekV32, BUILT_IN),
+            _ => (&self.kind, self.can),
+        };
+        let messages = adapt::adapt(messages, &options.tools, can, self.calls.unwrap_or(CallFormat::Hermes));
+        match kind {
             Kind::DeepSeekV32 => deepseek_v32::render(&messages, options),
             Kind::DeepSeekV4(release) => Ok(deepseek_v4::render(*release, messages, options)),
             Kind::Jinja(templates) => templates.render(&messages, options, tokenizer.named_tokens()),

@@ -52,7 +52,7 @@ impl Chat {
 }
 
 /// A message for each letter, whose text is `w` and its index. `c` makes two calls, which `1` and `2` answer.
-fn script(roles: &str) -> Vec<Message> {
+pub fn script(roles: &str) -> Vec<Message> {
     let call = |id: char| ToolCall {
         id: id.into(),
         name: "undeclared".into(),
@@ -95,7 +95,7 @@ fn check_shapes(chat: &Chat) {
     for options in [ChatOptions::default(), with_tools(false), with_tools(true)] {
         let opening =
             |roles| chat.prompt(&script(roles), &options).text.rsplit_once('.').unwrap().1.to_owned();
-        let openings = [opening("u"), opening("uc12")];
+        let openings = [opening("u"), opening("uc12"), opening("ucu")];
         for roles in shapes.split(' ') {
             let messages = script(roles);
             let prompt = chat.prompt(&messages, &options);
@@ -110,7 +110,10 @@ fn check_shapes(chat: &Chat) {
                 .trim_start_matches("<|im_end|>")
                 .trim_start_matches("<|end_of_text|>")
                 .trim_start();
-            assert!(prompt.text.ends_with(marker) || prompt.text.ends_with(&openings[1]), "{context}");
+            assert!(
+                prompt.text.ends_with(marker) || openings[1..].iter().any(|it| prompt.text.ends_with(it)),
+                "{context}"
+            );
 
             assert!(prompt.lasting < prompt.ids.len() && prompt.lasting + 32 > prompt.ids.len(), "{context}");
             // Qwen3 gives a last reply a block of reasoning, which it drops again.
@@ -126,10 +129,8 @@ fn check_shapes(chat: &Chat) {
         for roles in ["su", "suau", "suc12"] {
             let (prompt, next) =
                 (chat.prompt(&script(roles), &options), chat.prompt(&script(&format!("{roles}s")), &options));
-            if options.thinking != Some(true) || !chat.name.ends_with("V3.2") {
-                let end = prompt.text.rfind('.').unwrap();
-                assert!(next.text.starts_with(&prompt.text[..end]), "{}: {:?}", chat.name, next.text);
-            }
+            let end = prompt.text.rfind('.').unwrap();
+            assert!(next.text.starts_with(&prompt.text[..end]), "{}: {:?}", chat.name, next.text);
         }
     }
     for effort in [Effort::Low, Effort::Medium, Effort::High, Effort::Max] {
@@ -165,8 +166,6 @@ fn check_round_trip(chat: &Chat, format: CallFormat) {
     let big = "123456789012345678901234567890";
     let call = |fields: &[(&str, &str, bool)]| {
         let arguments = match tags.parameters {
-            // The template leaves out the blank line that DeepSeek's encoder has there.
-            Some(_) if fields.is_empty() && chat.name.ends_with("V3.2") => String::new(),
             Some(it) if fields.is_empty() => it.none.into(),
             Some(it) => fields.iter().fold(String::new(), |all, &(key, value, string)| {
                 [
@@ -201,9 +200,7 @@ fn check_round_trip(chat: &Chat, format: CallFormat) {
     ];
     for thinking in [false, true] {
         let (options, mut messages) = (with_tools(thinking), script("su"));
-        // V3.2's template needs a question before a further turn, and drops reasoning there.
-        let turns = if thinking && chat.name.ends_with("V3.2") { 2 } else { 3 };
-        for (answer, count) in &answers[..turns] {
+        for (answer, count) in &answers {
             let prompt = chat.prompt(&messages, &options);
             let opens_itself = thinking && prompt.text.ends_with("<|im_start|>assistant\n");
             let written = match (prompt.in_reasoning, prompt.text.ends_with('\n')) {
@@ -229,8 +226,8 @@ fn check_round_trip(chat: &Chat, format: CallFormat) {
             });
             messages.extend(script(["a", "1", "12"][*count]));
             let next = chat.prompt(&messages, &options);
-            // These templates spell the start of a turn without reasoning differently once it is past.
-            if !thinking && (chat.name.ends_with("V3.2") || chat.is_qwen3()) {
+            // This template spells the start of a turn without reasoning differently once it is past.
+            if !thinking && chat.is_qwen3() {
                 chat.assert_begins(&next, &prompt.ids[..prompt.lasting]);
                 assert!(
                     next.ids[prompt.lasting..].windows(sampled.len()).any(|ids| ids == sampled),

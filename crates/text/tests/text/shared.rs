@@ -8,7 +8,7 @@ use forebay_text::{CallFormat, ChatFormat, ChatOptions, Decoder, Message, Tokeni
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::conversations::{Chat, check};
+use crate::conversations::{Chat, check, script};
 use crate::model::{Model, assert_encodes_like, marked_tokenizer};
 
 fn parse<T: DeserializeOwned>(value: &Value) -> T {
@@ -129,5 +129,8 @@ fn shared_templates_hold_every_conversation() {
         for checkpoint in [&model.checkpoint, &Checkpoint::open(&oracle).unwrap()] {
             check(&Chat::new(name, checkpoint), format);
         }
+        // Work that grew with the square of this would use up a template's fuel.
+        let long = script(&format!("su{}", "c12".repeat(500)));
+        assert!(model.prompt(&long, &ChatOptions::default()).unwrap().text.contains("w1501."), "{name}");
     }
 }
