@@ -52,6 +52,12 @@ impl Prefixes {
         folder: Option<(Folder, [u8; 16])>,
     ) -> Self {
         let (folder, fingerprint) = folder.unzip();
+        if ram < layout.block_bytes() && folder.is_none() {
+            let mib = layout.block_bytes().div_ceil(1 << 20);
+            log::warn!(
+                "no prompt will be reused, since a snapshot takes {mib} MiB; raise --prefix-cache, or give --state-dir"
+            );
+        }
         let mut root = Key::default();
         root[..16].copy_from_slice(&fingerprint.unwrap_or_default());
         Self {
@@ -87,6 +93,11 @@ impl Prefixes {
         (path, reach)
     }
 
+    /// Ages all that it holds by some tokens that were computed.
+    pub fn age(&mut self, tokens: usize) {
+        self.tiers.tree.advance(tokens);
+    }
+
     /// How many of these tokens [`Prefixes::resume`] would find read.
     pub fn reach(&self, tokens: &[u32]) -> usize {
         self.find(tokens).1
@@ -108,6 +119,8 @@ impl Prefixes {
             if free.blocks == 0 || free.pages + self.tiers.idle().count() < needed {
                 return Ok(None);
             }
+            // A request ages the others even if it computes little.
+            self.age(PAGE);
             let ends = path.pages.last().into_iter().chain(path.snapshots.last());
             ends.for_each(|&key| self.tiers.tree.touch(key, reach));
 
@@ -194,12 +207,7 @@ impl Prefixes {
             let label = |kind| Label { parent, kind, tokens: tokens.into() };
             let key = tiers.tree.covering(&parent, tokens).unwrap_or_else(|| {
                 let key = tiers.tree.insert(label(Kind::Page)).expect("its parent was just found or added");
-                let mut known = 0;
-                for shorter in tiers.tree.covered(&parent, tokens) {
-                    known = tiers.tree.get(&shorter).map_or(0, |entry| entry.label.tokens.len());
-                    tiers.forget(&shorter);
-                }
-                tiers.tree.advance(tokens.len() - known);
+                tiers.supersede(&key);
                 key
             });
             if tiers.tree.get(&key).is_some_and(|entry| entry.label.tokens.len() == tokens.len()) {

@@ -51,6 +51,7 @@ impl Folder {
 
     fn scan(&mut self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        self.abandon(&Key::default());
         match self.create(&Key::default()) {
             Err(cause)
                 if !matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) =>

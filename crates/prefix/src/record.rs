@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 8 | `FOREBAYS` |
 //! | 4 | The version, 1 |
-//! | 4 | 0 for a page; 1, 2 or 3 for a snapshot, by its [`Occasion`] |
+//! | 4 | 0 for a page; 1 to 4 for a snapshot, by its [`Occasion`] |
 //! | 32 | The parent's key |
 //! | 4 | The number of tokens, from 1 to 256 |
 //! | 4 each | The tokens |
@@ -19,9 +19,10 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::tree::{Kind, Label, Occasion};
 
 const MAGIC: &[u8; 12] = b"FOREBAYS\x01\0\0\0";
-const KINDS: [Kind; 4] = [
+const KINDS: [Kind; 5] = [
     Kind::Page,
     Kind::Snapshot(Occasion::Passing),
+    Kind::Snapshot(Occasion::Progress),
     Kind::Snapshot(Occasion::Fork),
     Kind::Snapshot(Occasion::Prompt),
 ];

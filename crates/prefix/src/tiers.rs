@@ -8,7 +8,7 @@ use forebay_state::Page;
 
 use crate::folder::Folder;
 use crate::record::{self, Encoder};
-use crate::tree::{Key, Kind, Label, Occasion, Tree};
+use crate::tree::{Entry, Key, Kind, Label, Occasion, Tree};
 
 /// What passes between the device and a file at a time.
 pub const PASSAGE: usize = 1 << 20;
@@ -126,6 +126,19 @@ impl Tiers {
         }
     }
 
+    /// Forgets the pages that a longer one makes needless. One on disk stays until the longer is there too.
+    pub fn supersede(&mut self, key: &Key) {
+        let Some(Entry { label, .. }) = self.tree.get(key).filter(|it| it.label.kind == Kind::Page) else {
+            return;
+        };
+        for shorter in self.tree.covered(&label.parent, &label.tokens) {
+            self.device.remove(&shorter);
+            if self.is_on_disk(key) || !self.is_on_disk(&shorter) {
+                self.forget(&shorter);
+            }
+        }
+    }
+
     fn forget_if_nowhere(&mut self, key: &Key) {
         if self.origin(key).is_none() && !self.is_on_disk(key) {
             self.forget(key);
@@ -174,9 +187,12 @@ impl Tiers {
     fn copy_to_ram(&mut self, device: &mut dyn Device, key: &Key, part: StatePart) -> Result<bool, Error> {
         let Some(kind) = self.kind(key).filter(|_| !self.ram.contains_key(key)) else { return Ok(true) };
         let size = self.ram_size(kind);
+        // Whatever its worth, a new prompt gets a chance to be continued, though not the only place.
+        let is_owed = matches!(kind, Kind::Snapshot(Occasion::Progress | Occasion::Prompt));
         while self.ram_bytes + size > self.ram_limit {
             let duplicate = self.lowest(self.device.keys().filter(|key| self.ram.contains_key(*key)));
-            let lesser = || self.lowest(self.ram.keys()).filter(|lowest| self.outranks(key, lowest));
+            let gives_way = |lowest: &Key| is_owed && self.ram.len() > 1 || self.outranks(key, lowest);
+            let lesser = || self.lowest(self.ram.keys()).filter(gives_way);
             match duplicate.or_else(lesser) {
                 Some(victim) if size <= self.ram_limit => self.evict_from_ram(device, &victim)?,
                 _ => return Ok(false),
@@ -259,7 +275,8 @@ impl Tiers {
                     folder.file(key).display()
                 );
             }
-            _ => {}
+            Err(Fault::File(_)) => {}
+            Ok(()) => self.supersede(key),
         }
         Ok(())
     }

@@ -20,6 +20,8 @@ const CHOSEN: u64 = 8;
 pub enum Occasion {
     /// A step happened to end here.
     Passing,
+    /// A prefill has come this far. It counts as passing once the prefill has come further.
+    Progress,
     /// A reply ended here, or prompts have parted here.
     Fork,
     /// The conversation's next prompt should reach this far.
@@ -61,10 +63,12 @@ pub struct Entry {
     saves: usize,
     /// The clock when it was last of use.
     used: u64,
+    /// For a prompt's snapshot, that of the prompt which it continued.
+    earlier: Option<Key>,
 }
 
-/// The lowest is given up first. No page ranks below a page that follows it.
-pub type Rank = (u64, Reverse<usize>);
+/// The lowest is given up first. No page ranks below an entry that needs it.
+pub type Rank = (u64, bool, Reverse<usize>);
 
 /// How far some tokens are known.
 #[derive(Default)]
@@ -82,7 +86,7 @@ pub struct Tree {
     root: Key,
     entries: BTreeMap<Key, Entry>,
     children: BTreeMap<Key, Vec<Key>>,
-    /// Counts the tokens that have entered, so that an idle server forgets nothing.
+    /// Counts the tokens that were computed, so that an idle server forgets nothing.
     clock: u64,
 }
 
@@ -113,10 +117,11 @@ impl Tree {
         self.children.get(parent).into_iter().flatten().map(|key| (*key, &self.entries[key]))
     }
 
-    /// A page after `parent` that starts with these tokens.
+    /// The longest page after `parent` that starts with these tokens.
     pub fn covering(&self, parent: &Key, tokens: &[u32]) -> Option<Key> {
         let covers = |label: &Label| label.kind == Kind::Page && label.tokens.starts_with(tokens);
-        self.children(parent).find(|(_, entry)| covers(&entry.label)).map(|(key, _)| key)
+        let pages = self.children(parent).filter(|(_, entry)| covers(&entry.label));
+        pages.max_by_key(|(_, entry)| entry.label.tokens.len()).map(|(key, _)| key)
     }
 
     /// The pages after `parent` that hold only a start of these tokens.
@@ -130,17 +135,17 @@ impl Tree {
     pub fn find(&self, tokens: &[u32]) -> Path {
         let (mut path, mut parent) = (Path::default(), self.root);
         for tokens in tokens.chunks(PAGE) {
-            let mut best = (0, parent);
+            let mut best = (0, 0, parent);
             for (key, Entry { label, .. }) in self.children(&parent) {
                 let common = common_len(&label.tokens, tokens);
                 match label.kind {
-                    Kind::Page if common > best.0 => best = (common, key),
+                    Kind::Page => best = best.max((common, label.tokens.len(), key)),
                     Kind::Snapshot(_) if common == label.tokens.len() => path.snapshots.push(key),
                     _ => {}
                 }
             }
-            path.pages.extend((best.0 > 0).then_some(best.1));
-            (path.common, parent) = (path.common + best.0, best.1);
+            path.pages.extend((best.0 > 0).then_some(best.2));
+            (path.common, parent) = (path.common + best.0, best.2);
             if best.0 < PAGE {
                 break;
             }
@@ -170,25 +175,27 @@ impl Tree {
         if !self.entries.contains_key(&key) {
             self.children.entry(label.parent).or_default().push(key);
             let end = start + label.tokens.len();
-            self.entries.insert(key, Entry { label, end, saves: end, used: self.clock });
+            self.entries.insert(key, Entry { label, end, saves: end, used: self.clock, earlier: None });
         }
         Some(key)
     }
 
     /// Removes an entry with all that needs it, and returns them.
     pub fn remove(&mut self, key: &Key) -> Vec<(Key, Kind)> {
-        let Some(parent) = self.get(key).map(|entry| entry.label.parent) else { return Vec::new() };
-        let mut siblings = self.children.remove(&parent).expect("an entry is listed under its parent");
+        let Some(gone) = self.entries.get(key).map(|entry| &entry.label) else { return Vec::new() };
+        let mut siblings = self.children.remove(&gone.parent).expect("an entry is listed under its parent");
         siblings.retain(|sibling| sibling != key);
-        let labels = || siblings.iter().map(|sibling| &self.entries[sibling].label);
-        let lasts = |sibling: &Key| {
-            let own = &self.entries[sibling].label;
-            own.kind == Kind::Page
-                || labels().any(|it| it.kind == Kind::Page && it.tokens.starts_with(&own.tokens))
+        let supports = |page: &Label, snapshot: &Label| {
+            page.kind == Kind::Page
+                && snapshot.kind != Kind::Page
+                && page.tokens.starts_with(&snapshot.tokens)
         };
-        let (kept, mut doomed): (Vec<Key>, _) = siblings.iter().partition(|sibling| lasts(sibling));
+        let label = |key: &Key| &self.entries[key].label;
+        let lasts =
+            |own: &Label| !supports(gone, own) || siblings.iter().any(|other| supports(label(other), own));
+        let (kept, mut doomed): (Vec<Key>, _) = siblings.iter().partition(|sibling| lasts(label(sibling)));
         if !kept.is_empty() {
-            self.children.insert(parent, kept);
+            self.children.insert(gone.parent, kept);
         }
         doomed.push(*key);
         let mut removed = Vec::new();
@@ -214,29 +221,43 @@ impl Tree {
         }
     }
 
-    /// Values the snapshots of a path. The latest prompt's stands for the whole conversation. Any other
-    /// saves only the way from the one before, so they thin out as they age.
+    /// Values the snapshots of a path, whose last is new. The latest two prompts stand for the whole
+    /// conversation, since the newer may be a side request. Any other snapshot saves only the way from
+    /// the one before, so they thin out as they age.
     pub fn appraise(&mut self, snapshots: &[Key]) {
-        let is = |key: &Key, occasion| self.entries[key].label.kind == Kind::Snapshot(occasion);
-        let latest = snapshots.iter().rfind(|key| is(key, Occasion::Prompt));
+        let is_prompt = |key: &&Key| self.entries[*key].label.kind == Kind::Snapshot(Occasion::Prompt);
+        let prompts: Vec<Key> = snapshots.iter().filter(is_prompt).copied().collect();
+        let latest = &prompts[prompts.len().saturating_sub(2)..];
+        if let [earlier, newest] = *latest
+            && snapshots.last() == Some(&newest)
+        {
+            // Others that continued the same prompt have proved to be side requests.
+            let from = self.entries[&earlier].end;
+            let rivals = self.entries.values_mut().filter(|entry| entry.earlier == Some(earlier));
+            rivals.for_each(|entry| entry.saves = entry.end - from);
+            self.entries.entry(newest).and_modify(|entry| entry.earlier = Some(earlier));
+        }
         let (mut any, mut chosen) = (0, 0);
         for key in snapshots {
             let entry = self.entries.get_mut(key).expect("a path is of entries");
-            let passing = entry.label.kind == Kind::Snapshot(Occasion::Passing);
-            let from = if passing { any } else { std::mem::replace(&mut chosen, entry.end) };
-            entry.saves = entry.end - if Some(key) == latest { 0 } else { from };
+            if entry.label.kind == Kind::Snapshot(Occasion::Progress) && snapshots.last() != Some(key) {
+                entry.label.kind = Kind::Snapshot(Occasion::Passing);
+            }
+            let from = match entry.label.kind {
+                Kind::Snapshot(Occasion::Passing) => any,
+                _ => std::mem::replace(&mut chosen, entry.end),
+            };
+            entry.saves = entry.end - if latest.contains(key) { 0 } else { from };
             any = entry.end;
         }
     }
 
-    /// Worth falls with age, and a long conversation outlasts many short requests.
+    /// Worth falls with age. It grows with the root of what is saved: a long conversation outlasts many
+    /// short requests, and yet gives way to a new one within a few turns.
     pub fn rank(&self, key: &Key) -> Rank {
-        let entry = &self.entries[key];
-        let weight = if matches!(entry.label.kind, Kind::Page | Kind::Snapshot(Occasion::Passing)) {
-            1
-        } else {
-            CHOSEN
-        };
-        (((entry.saves as u64 * weight) << 32) / (self.clock - entry.used + HALF_WORTH), Reverse(entry.end))
+        let Entry { label, end, saves, used, .. } = &self.entries[key];
+        let weight = if label.kind == Kind::Snapshot(Occasion::Passing) { 1 } else { CHOSEN };
+        let worth = ((((*saves as u64) << 16).isqrt() * weight) << 24) / (self.clock - used + HALF_WORTH);
+        (worth, label.kind == Kind::Page, Reverse(*end))
     }
 }

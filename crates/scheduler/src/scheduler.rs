@@ -79,8 +79,9 @@ impl<'a> Scheduler<'a> {
             }
             self.publish();
             if self.inbox.stays_quiet(if flushed { Duration::MAX } else { QUIET }) {
-                flushed =
-                    self.prefixes.flush(self.engine.device(), Occasion::Fork, &|| self.inbox.is_quiet())?;
+                flushed = self
+                    .prefixes
+                    .flush(self.engine.device(), Occasion::Progress, &|| self.inbox.is_quiet())?;
             }
         }
         (0..self.running.len()).try_for_each(|index| self.save(index, Occasion::Fork))?;
@@ -237,12 +238,14 @@ impl<'a> Scheduler<'a> {
             return self.recover(error, &ends);
         }
         self.pace.learn(&counts, started.elapsed());
+        self.prefixes.age(counts.iter().sum());
         for (index, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
             let running = &self.running[index];
             // Without snapshots saving is free, and others may be waiting for it.
             let due = running.position() / PAGE > running.saved / PAGE
                 || count > 1 && !self.prefixes.needs_snapshots();
-            if let Some(occasion) = running.stop().or(due.then_some(Occasion::Passing)) {
+            let passing = if running.unread() > 1 { Occasion::Progress } else { Occasion::Passing };
+            if let Some(occasion) = running.stop().or(due.then_some(passing)) {
                 self.save(index, occasion)?;
             }
         }

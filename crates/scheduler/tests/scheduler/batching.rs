@@ -128,6 +128,21 @@ fn a_client_that_leaves_during_prefill_leaves_its_progress() {
 }
 
 #[test]
+fn a_step_that_is_stopped_leaves_the_one_before_even_without_ram() {
+    let (rig, prompt) = (Rig::new(Case::Qwen4ExpGguf), random(0, 1500));
+    let folder = rig.folder.path().join("state");
+    rig.serve(settings(1, 0), Some((&folder, 1 << 30)), |client| {
+        let long = submit(client.inbox, &prompt, 5);
+        while client.figure("steps_total") < 2 {
+            std::thread::yield_now();
+        }
+        long.abandoned.store(true, Ordering::Relaxed);
+        long.wait();
+        assert!(client.cached(&prompt) >= 256);
+    });
+}
+
+#[test]
 fn closing_cuts_what_runs_and_what_waits() {
     let rig = Rig::new(Case::Granite);
     let pending = rig.serve(settings(1, 0), None, |client| {

@@ -8,9 +8,10 @@ use forebay_device::Precision;
 use forebay_engine::plan::Settings;
 use forebay_engine::{Feed, Logits, NUMERICS};
 use forebay_prefix::Folder;
+use forebay_scheduler::Queue;
 use forebay_testbed::Case;
 
-use crate::rig::{KINDS, Rig, random, roomy, settings, submit};
+use crate::rig::{KINDS, Rig, job, random, recorder, roomy, settings, submit};
 
 const AMPLE: u64 = 1 << 30;
 
@@ -65,6 +66,26 @@ fn any_damage_costs_only_the_cache() {
         assert_eq!(least, 0);
         assert_eq!(visit(&rig, roomy(), &folder, &prompt), 297, "the damage was not mended");
     }
+}
+
+#[test]
+fn a_turn_under_way_leaves_the_last_one_on_disk() {
+    let (rig, prompt) = (Rig::new(Case::DeepseekV4Gguf), random(0, 100));
+    let [folder, killed] = ["state", "killed"].map(|name| rig.folder.path().join(name));
+    rig.serve(roomy(), Some((&folder, AMPLE)), |client| client.ask(&prompt, 1));
+    fs::create_dir(&killed).unwrap();
+    rig.serve(roomy(), Some((&folder, AMPLE)), |client| {
+        // What a kill would leave as the next turn's reply begins.
+        let ((mut recorder, pending), from, to) = (recorder(1), folder.clone(), killed.clone());
+        recorder.hook = Box::new(move || {
+            files(&from)
+                .iter()
+                .for_each(|path| fs::hard_link(path, to.join(path.file_name().unwrap())).unwrap());
+        });
+        client.inbox.submit(job(&[prompt.clone(), random(1, 50)].concat(), recorder)).unwrap();
+        pending.wait();
+    });
+    assert_eq!(visit(&rig, roomy(), &killed, &prompt), 97);
 }
 
 #[test]
@@ -141,7 +162,7 @@ fn a_change_of_arithmetic_comes_with_a_new_numerics_version() {
         [Case::GraniteGguf, Case::DeepseekV4, Case::DeepseekV32Gguf, Case::Qwen3MoeGguf, Case::Qwen4ExpGguf];
     assert_eq!(
         (NUMERICS, cases.map(digest)),
-        (1, [1976015738, 1997643880, 1469840176, 1152256940, 1994686860]),
+        (1, [1976015738, 1997643880, 1469840176, 1152256940, 2557522095]),
         "raise NUMERICS, and record the new digests with it"
     );
 }

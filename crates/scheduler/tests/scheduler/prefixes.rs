@@ -1,10 +1,10 @@
 //! What the prefix cache finds, and what it keeps.
 
-use forebay_engine::plan::Settings;
+use forebay_engine::plan::{Settings, Sharing};
 use forebay_program::PAGE;
 use forebay_testbed::Case;
 
-use crate::rig::{KINDS, Rig, random, roomy, settings};
+use crate::rig::{KINDS, Rig, random, roomy, settings, submit};
 
 #[test]
 fn every_architecture_resumes_in_mid_page_with_the_same_bits() {
@@ -64,6 +64,35 @@ fn side_requests_do_not_evict_a_long_conversation() {
             }
         });
     }
+}
+
+fn room_for_snapshots(rig: &Rig, count: usize) -> Settings {
+    let sharing =
+        Sharing { spare_pages: 16, prefix_bytes: count * rig.layout().block_bytes().next_multiple_of(4096) };
+    Settings { sharing: Some(sharing), ..settings(1, 0) }
+}
+
+#[test]
+fn side_requests_that_quote_the_conversation_do_not_displace_it() {
+    let (rig, mut conversation) = (Rig::new(Case::Qwen4ExpGguf), random(0, 600));
+    rig.serve(room_for_snapshots(&rig, 3), None, |client| {
+        client.ask(&conversation, 1);
+        for turn in 1..6 {
+            submit(client.inbox, &[conversation.clone(), random(100 + turn, 40)].concat(), 1).wait();
+            let known = conversation.len();
+            conversation.extend(random(turn, 30));
+            assert!(submit(client.inbox, &conversation, 1).wait().cached >= known - 3, "turn {turn}");
+        }
+    });
+}
+
+#[test]
+fn a_cache_full_of_long_prompts_takes_in_a_short_one() {
+    let rig = Rig::new(Case::Qwen4ExpGguf);
+    rig.serve(room_for_snapshots(&rig, 2), None, |client| {
+        (0..2).for_each(|seed| drop(submit(client.inbox, &random(seed, 700), 1).wait()));
+        assert_eq!([0; 2].map(|_| client.cached(&random(9, 20))), [0, 17]);
+    });
 }
 
 #[test]
