@@ -198,7 +198,17 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn run_experts(&mut self, node: usize, wave: Vec<Assignment>) -> Result<(), Error> {
+    fn run_experts(&mut self, node: usize, mut wave: Vec<Assignment>) -> Result<(), Error> {
+        let program = &self.model.program;
+        if let Op::Experts { bank, .. } = program.nodes[node].op
+            && self.model.only_outputs_follow(node)
+        {
+            let mut wanted = vec![false; self.batch.rows()];
+            self.batch.outputs.iter().for_each(|&row| wanted[row] = true);
+            for assignment in &mut wave {
+                assignment.choices.retain(|&choice| wanted[choice as usize / program.banks[bank.0].used]);
+            }
+        }
         self.run_node(node, &wave);
         Ok(())
     }

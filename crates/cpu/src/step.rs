@@ -2,7 +2,7 @@
 
 use forebay_device::reference::state::{Entries, History};
 use forebay_device::{Batch, Segment, StateLayout};
-use forebay_program::{LogId, Operand, ParamId, Place, Program, Recent, Scratch, Value};
+use forebay_program::{LogId, Op, Operand, ParamId, Place, Program, Recent, Rows, Scratch, Value};
 
 /// What stays the same from step to step.
 pub struct Model {
@@ -15,6 +15,14 @@ pub struct Model {
 impl Model {
     pub fn place(&self, batch: &Batch, value: Value) -> Place {
         self.scratch.place(&self.program, value, batch.rows(), batch.outputs.len())
+    }
+
+    /// Whether a node's rows that yield no logits go unused, as those of the last layer's experts do.
+    pub fn only_outputs_follow(&self, node: usize) -> bool {
+        self.program.nodes[node + 1..].iter().all(|later| {
+            self.program.values[later.out.0].rows == Rows::Outputs
+                || matches!(later.op, Op::Map(..) | Op::Zip(..) | Op::Mix { .. })
+        })
     }
 }
 

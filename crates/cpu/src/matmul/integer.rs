@@ -9,12 +9,18 @@ use forebay_device::reference::matmul::CHUNK;
 use forebay_format::{BLOCK, Format, Grouping, View};
 
 use super::decoders::{self, Blocks, Decoder, Sink, Tile};
-use super::{AHEAD, MOST_TOKENS, Rows, Scratch, Task, scalar_integer, spaced};
+use super::{AHEAD, Rows, Scratch, Task, scalar_integer, spaced};
 use crate::simd::{Coding, Floats, Lanes, MOST_LANES, Simd, compiled_for};
 
 /// Tiles of rows, and tokens, that the kernel for several tokens holds sums for.
 pub const TILES: usize = 2;
 pub const TOKENS: usize = 4;
+
+/// Tokens that meet a decoded chunk. More would amortise decoding no further.
+pub const MOST_TOKENS: usize = 128;
+
+/// A task's rounded inputs. They are read in order and slowly, so the third-level cache keeps up.
+pub const PREPARED_BYTES: usize = 768 << 10;
 
 /// A block of rounded activations, as the kernel reads it.
 #[derive(Clone, Copy, Default)]

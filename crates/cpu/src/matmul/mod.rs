@@ -17,10 +17,10 @@ use crate::pool::Parted;
 use crate::simd::{Isa, Lanes, MOST_LANES, with_simd};
 use crate::{Threads, float_room};
 
-/// Tokens that meet a decoded block. More would amortise decoding no further.
+/// Tokens that meet weights decoded to f32. More would amortise decoding no further.
 const MOST_TOKENS: usize = 48;
 
-/// A task's inputs should stay in the second-level cache.
+/// A task's f32 inputs should stay in the second-level cache.
 const INPUT_BYTES: usize = 224 << 10;
 
 /// Weights in a task of several tokens: enough to hide its fixed costs, and few enough to balance threads.
@@ -174,7 +174,10 @@ pub struct Scratch {
 impl Scratch {
     /// An upper bound, for matrices up to `cols` wide.
     pub fn bytes(cols: usize) -> usize {
-        INPUT_BYTES + float::SCRATCH_BYTES + 2 * cols * size_of::<f32>()
+        let prepared = integer::MOST_TOKENS * cols / BLOCK * size_of::<integer::Prepared>();
+        prepared.clamp(INPUT_BYTES, integer::PREPARED_BYTES)
+            + float::SCRATCH_BYTES
+            + 2 * cols * size_of::<f32>()
     }
 
     /// Whether the task's inputs have yet to be rounded. The caller then does so.
@@ -215,7 +218,8 @@ pub unsafe fn multiply(
         let (format, cols) = (product.weight.format(), product.weight.cols());
         let integer = round && format.grouping().is_some();
         let tokens = if integer {
-            let most = (INPUT_BYTES / (cols / BLOCK * size_of::<integer::Prepared>())).clamp(1, MOST_TOKENS);
+            let most = (integer::PREPARED_BYTES / (cols / BLOCK * size_of::<integer::Prepared>()))
+                .clamp(1, integer::MOST_TOKENS);
             product
                 .tokens
                 .div_ceil(product.tokens.div_ceil(most).max(1))

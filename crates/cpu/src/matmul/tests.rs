@@ -55,6 +55,13 @@ fn every_kernel_gives_the_bits_of_the_reference() {
     }
 }
 
+#[test]
+fn more_tokens_than_a_task_takes_keep_their_bits() {
+    let (data, scales) = random_matrix(Format::Q6K, 40, 512, 5);
+    let x = activations((integer::MOST_TOKENS + 3) * 512);
+    assert_same_bits(View::new(Format::Q6K, 40, 512, &data, &scales), &x);
+}
+
 /// A row of one repeated byte has extreme codes among others, and every scale that a byte can spell.
 #[test]
 fn extreme_codes_do_not_overflow_and_invalid_scales_stay_invalid() {

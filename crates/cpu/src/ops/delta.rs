@@ -9,6 +9,9 @@ use crate::simd::{Isa, Simd, aligned_room, compiled_for, with_simd};
 /// Vectors in a row of a strip.
 const VECTORS: usize = 4;
 
+/// How many positions ahead inputs are fetched.
+const AHEAD: usize = 2;
+
 /// The inputs of a position, and where its result goes.
 type Positions<'a> = &'a dyn Fn(usize) -> (Delta<'a>, &'a mut [f32]);
 
@@ -56,6 +59,13 @@ fn vector<S: Simd>(
             copy.copy_from_slice(&row[col..col + len]);
         }
         for position in 0..count {
+            // Positions lie many pages apart, where the processor does not look ahead.
+            if position + AHEAD < count {
+                let (delta, out) = at(position + AHEAD);
+                for part in [delta.key, delta.query, &delta.value[col..col + len], &out[col..col + len]] {
+                    part.chunks(16).for_each(|line| s.prefetch(line.as_ptr().cast()));
+                }
+            }
             let (delta, out) = at(position);
             step(s, Delta { value: &delta.value[col..], ..delta }, strip, &mut out[col..]);
         }

@@ -112,6 +112,27 @@ fn batch_neighbours() {
     });
 }
 
+/// The CPU leaves out the last layer's experts for the other rows.
+#[test]
+fn rows_that_yield_no_logits() {
+    for_each_case(|rig, plain, want| {
+        let mut engine = rig.engine(Settings { sequences: 2, chunk: Some(16), ..plain });
+        let (lengths, mut got) = ([21, 9], [Vec::new(), Vec::new()]);
+        let mut sequences = lengths.map(|_| engine.start().unwrap());
+        let feeds = sequences.iter_mut().zip(lengths).map(|(sequence, length)| Feed {
+            sequence,
+            tokens: &rig.tokens[..length],
+            logits: Logits::Last,
+        });
+        engine
+            .run(&mut feeds.collect::<Vec<_>>(), &mut |feed: usize, row: &[f32]| got[feed] = row.to_vec())
+            .unwrap();
+        for (got, length) in got.iter().zip(lengths) {
+            assert_same_bits(got, &want[(length - 1) * Case::VOCAB..][..Case::VOCAB], length);
+        }
+    });
+}
+
 #[test]
 fn forks() {
     for_each_case(|rig, plain, want| {

@@ -105,11 +105,13 @@ impl Streams {
     }
 
     /// The mean of normalised streams, with a gate on each of their values.
+    ///
+    /// These gates choose nothing and take a tenth of a layer's multiply-adds, so their inputs may be rounded.
     fn blend(&self, net: &mut Net, normed: Value, name: &str, down: Matrix) -> Result<Value> {
-        let low = net.matmul(normed, down, 1, Rounding::Never)?;
+        let low = net.matmul(normed, down, 1, Rounding::Allowed)?;
         let low = net.scale(low, self.share())?;
         let low = net.map(low, Unary::Silu)?;
-        let gates = net.precise(low, &format!("{name}.input_mix_weight_up.weight"), net.width(normed))?;
+        let gates = net.linear(low, &format!("{name}.input_mix_weight_up.weight"), net.width(normed))?;
         let gates = net.sigmoid(gates, 1.0)?;
         let gated = net.mul(normed, gates)?;
         let mean = net.filled(self.share(), self.count)?;
