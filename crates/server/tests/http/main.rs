@@ -6,6 +6,8 @@ mod fields;
 mod guards;
 mod lifecycle;
 mod limits;
+mod messages;
+mod responses;
 #[path = "../support/rig.rs"]
 mod rig;
 mod routes;
