@@ -4,8 +4,9 @@
     scripts/gpu_benchmark.py FOREBAY LLAMA_BIN_DIR --v4 v4.gguf --qwen qwen.gguf
 
 LLAMA_BIN_DIR holds a CUDA build of llama-batched-bench. The files are V4-8 (8 layers of DeepSeek-V4-Flash,
-with MXFP4 experts) and Qwen-12 (12 layers of Qwen3.8-Flash-Next). Each process warms up with one repeat,
-and gives the median of three more for both prefill and decode. Processes alternate between the engines.
+with MXFP4 experts) and Qwen-12 (12 layers of Qwen3.8-Flash-Next). --native and --nvfp4 take 8 layers of V4
+as safetensors. Each process warms up with one repeat, and gives the median of three more for both prefill
+and decode. Processes alternate between the engines.
 The limits are estimates from the bytes that an H200 must move, and hold for no other card or file.
 A failure is reported and the other rows still run; the exit status is then 1.
 """
@@ -32,7 +33,7 @@ Rates = dict[str, float]
 
 @dataclass(frozen=True)
 class Row:
-    """`peer` lists sets of flags, of which the fastest counts in each phase. `limits` are tokens a second."""
+    """`peer` lists sets of flags, of which the fastest counts in each phase. `limit` is of decode."""
 
     title: str
     model: str = "v4"
@@ -42,32 +43,30 @@ class Row:
     gen: int = 256
     batch: int = 1
     threads: int = 16
-    limits: Rates = field(default_factory=dict)
+    limit: float | None = None
 
 
 V4_CACHE = "-cmoe -lm none --moe-cache-mib 6528"
 V4_CACHES = (V4_CACHE, f"{V4_CACHE} --moe-cache-cpu-share 0.6")
 ROWS = {
-    "cached": Row(
-        "V4-8, 512 experts in VRAM",
-        ours="--vram-slots 512",
-        peer=V4_CACHES,
-        limits={"decode": 550},
-    ),
-    "resident": Row("V4-8, all in VRAM", gen=128, limits={"decode": 1750}),
-    "batch": Row("V4-8, all in VRAM, 16 sequences", gen=128, batch=16),
+    "cached": Row("V4-8, 512 experts in VRAM", ours="--vram-slots 512", peer=V4_CACHES, limit=550),
+    "resident": Row("V4-8, all in VRAM", gen=128, limit=1750),
+    "batch": Row("V4-8, all in VRAM, 16 sequences", gen=128, batch=16, limit=8500),
     "qwen": Row(
         "Qwen-12, 1,536 experts in VRAM",
         model="qwen",
         ours="--vram-slots 1536",
         peer=("-cmoe -lm none --moe-cache-mib 3188",),
+        limit=1040,
     ),
-    # The peer has no budget for RAM.
-    "tiers": Row("V4-8 in 8 GiB of VRAM and 8 GiB of RAM", ours="--vram 8GiB --ram 8GiB", peer=(), gen=128),
-    "long": Row("V4-8, all in VRAM, 32,000 tokens of context", prompt=32000, gen=128),
+    "long": Row("V4-8, all in VRAM, 32,000 tokens of context", prompt=32000, gen=128, limit=1750),
     "desktop": Row(
-        "V4-8, 512 experts in VRAM, 6 threads", ours="--vram-slots 512", peer=V4_CACHES, threads=6
+        "V4-8, 512 experts in VRAM, 6 threads", ours="--vram-slots 512", peer=V4_CACHES, threads=6, limit=550
     ),
+    # The peer has no budget for RAM, and reads no safetensors.
+    "tiers": Row("V4-8 in 8 GiB of VRAM and 8 GiB of RAM", ours="--vram 8GiB --ram 8GiB", peer=(), gen=128),
+    "native": Row("V4 in FP8 and FP4, all in VRAM", model="native", peer=(), gen=128, limit=1450),
+    "nvfp4": Row("V4 in FP8 and NVFP4, all in VRAM", model="nvfp4", peer=(), gen=128, limit=1430),
 }
 
 
@@ -174,7 +173,7 @@ def best(contenders: list[Contender], phase: str) -> tuple[float | None, str]:
 
 def table_line(row: Row, phase: str, forebay: Contender, peers: list[Contender]) -> str:
     (our_rate, our_cell), (peer_rate, peer_cell) = best([forebay], phase), best(peers, phase)
-    limit = row.limits.get(phase)
+    limit = row.limit if phase == "decode" else None
     cells = [
         f"{row.title}: {phase}",
         our_cell,
@@ -192,21 +191,21 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("forebay", type=Path, metavar="FOREBAY")
     parser.add_argument("llama_bin", type=Path, metavar="LLAMA_BIN_DIR")
-    parser.add_argument("--v4", type=Path, metavar="FILE")
-    parser.add_argument("--qwen", type=Path, metavar="FILE")
-    parser.add_argument(
-        "--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help=", ".join(ROWS)
-    )
+    for model in dict.fromkeys(row.model for row in ROWS.values()):
+        parser.add_argument(f"--{model}", type=Path, metavar="PATH")
+    names = f"{', '.join(ROWS)}; by default, all whose model is given"
+    parser.add_argument("--rows", nargs="+", choices=ROWS, metavar="NAME", help=names)
     parser.add_argument("--rounds", type=int, default=1, metavar="N", help="processes behind each figure")
     parser.add_argument("--ours-only", action="store_true", help="leave out llama.cpp")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for each process")
     args = parser.parse_args()
     if args.rounds < 1 or not 0 < args.timeout <= 86400:
         parser.error("--rounds counts from 1, and --timeout is above 0 and at most 86400")
+    args.rows = args.rows or [name for name, row in ROWS.items() if getattr(args, row.model)] or list(ROWS)
     for name in args.rows:
         model = getattr(args, ROWS[name].model)
         if model is None or not model.exists():
-            parser.error(f"the row {name} needs --{ROWS[name].model} with a file that exists")
+            parser.error(f"the row {name} needs --{ROWS[name].model} with a path that exists")
     for program in [args.forebay] if args.ours_only else [args.forebay, args.llama_bin / PEER]:
         if not (program.is_file() and os.access(program, os.X_OK)):
             parser.error(f"{program} is not a program")

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use forebay_cpu::Isa;
 use forebay_engine::plan::Remedy;
@@ -118,6 +118,8 @@ fn repeat(engine: &mut Engine, arguments: &args::Bench) -> Result<(), Failure> {
 #[derive(Default)]
 struct Watcher {
     hash: Xxh3,
+    /// The time spent on that, which is no work of the engine's and so not in its rates.
+    hashing: Duration,
     progress: Progress,
     /// The share done, once decode has begun.
     decoded: Option<f64>,
@@ -125,7 +127,9 @@ struct Watcher {
 
 impl Observer for Watcher {
     fn logits(&mut self, _: usize, row: &[f32]) -> ControlFlow<()> {
+        let started = Instant::now();
         self.hash.update(bytemuck::cast_slice(row));
+        self.hashing += started.elapsed();
         ControlFlow::Continue(())
     }
 
@@ -150,11 +154,14 @@ fn once(engine: &mut Engine, arguments: &args::Bench, random: &mut fastrand::Rng
         engine.run(&mut feeds.collect::<Vec<_>>(), watcher)
     };
     let total = |count: u32| u64::from(count) * u64::from(arguments.batch);
-    let rate = |count: u32, since: Instant| total(count) as f64 / since.elapsed().as_secs_f64().max(1e-9);
+    let rate = |count: u32, since: Instant, watcher: &mut Watcher| {
+        let took = since.elapsed().saturating_sub(std::mem::take(&mut watcher.hashing));
+        total(count) as f64 / took.as_secs_f64().max(1e-9)
+    };
 
     let (mut watcher, started) = (Watcher::default(), Instant::now());
     feed(engine, arguments.prompt_tokens, &mut watcher)?;
-    let prefill_tok_s = rate(arguments.prompt_tokens, started);
+    let prefill_tok_s = rate(arguments.prompt_tokens, started, &mut watcher);
 
     let (read, traffic, started) = (engine.bytes_read(), engine.traffic(), Instant::now());
     for step in 0..arguments.gen_tokens {
@@ -163,7 +170,7 @@ fn once(engine: &mut Engine, arguments: &args::Bench, random: &mut fastrand::Rng
     }
     Ok(Run {
         prefill_tok_s,
-        decode_tok_s: rate(arguments.gen_tokens, started),
+        decode_tok_s: rate(arguments.gen_tokens, started, &mut watcher),
         disk_bytes_per_token: (engine.bytes_read() - read)
             .checked_div(total(arguments.gen_tokens))
             .unwrap_or(0),

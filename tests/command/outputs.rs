@@ -37,6 +37,34 @@ fn without_a_gpu_auto_says_so_once_and_cuda_fails() {
 }
 
 #[test]
+#[ignore = "needs the emulator"]
+fn emulated_auto_uses_the_cpu_if_the_driver_refuses_or_ram_is_small() {
+    let place = Place::new(Case::Granite);
+    let bench = |fault: &str, flags: &str, success| {
+        let line = format!("bench --prompt-tokens 2 --gen-tokens 2 --repeat 1 --json {flags}");
+        finish(place.command(&line).env("FOREBAY_CUDA_EMULATOR", fault), success)
+    };
+    let report = |outcome: &Outcome| serde_json::from_str::<Value>(&outcome.stdout).unwrap();
+    let want = report(&bench("", "", true));
+    assert_eq!(want["device"], "cuda:0");
+    for (fault, flags, reason) in [
+        ("compiler_fails", "", "there is no compiler"),
+        ("locking_fails", "", "page-locking"),
+        ("", "--ram 400MiB", "--ram"),
+        ("", "--ram 520MiB", "the model needs"),
+    ] {
+        let auto = bench(fault, flags, true);
+        let warning = auto.stderr.trim_end();
+        assert!(warning.lines().count() == 1 && warning.contains("using the CPU"), "{warning}");
+        assert!(warning.contains(reason), "{warning}");
+        let got = report(&auto);
+        assert_eq!(got["device"], "cpu");
+        assert_eq!(got["runs"][0]["logits_hash"], want["runs"][0]["logits_hash"]);
+        bench(fault, &format!("{flags} --device cuda:0"), false);
+    }
+}
+
+#[test]
 fn only_the_reply_goes_to_stdout_and_a_seed_repeats_it() {
     for case in [Case::Granite, Case::DeepseekV4, Case::DeepseekV2LiteGguf, Case::Qwen4Exp] {
         let place = Place::new(case);

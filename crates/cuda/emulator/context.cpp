@@ -20,6 +20,7 @@ static Settings read_settings() {
 #define FIELD(name) {#name, &read.name}
       FIELD(seed),       FIELD(gpus),        FIELD(driver),        FIELD(architecture), FIELD(memory),
       FIELD(integrated), FIELD(graphs_fail), FIELD(pinning_fails), FIELD(launch_fails), FIELD(kernel_fails),
+      FIELD(locking_fails), FIELD(compiler_fails),
   };
   const char* variable = getenv("FOREBAY_CUDA_EMULATOR");
   char* text = strdup(variable ? variable : "");

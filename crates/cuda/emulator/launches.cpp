@@ -44,6 +44,15 @@ struct Request {
   void **arguments, **extra;
 };
 
+// CUlaunchConfig
+struct Configuration {
+  Dimensions grid, size;
+  u32 shared;
+  Stream* stream;
+  const u32* attributes;
+  u32 count;
+};
+
 // CUgraphEdgeData
 struct Edge {
   u8 from_port, to_port, type, reserved[5];
@@ -120,6 +129,7 @@ API cuModuleLoadDataEx(Module** module, const char* image, u32 count, int* optio
       snprintf((char*)values[0], (size_t)values[1], "%s", reason);
     return INVALID_PTX;
   };
+  if (settings().compiler_fails) return fail("there is no compiler");
   char name[128];
   u32 target;
   if (sscanf(image, "// module %127s .version %*s .target sm_%u", name, &target) != 2) return fail("a bad header");
@@ -161,12 +171,14 @@ API cuFuncSetAttribute(Function* function, int attribute, int value) {
   return SUCCESS;
 }
 
-API cuLaunchKernel(Function* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 x, u32 y, u32 z, u32 shared,
-                   Stream* stream, void** arguments, void** extra) {
+// The one attribute that is used lets a kernel start early, which none does here.
+API cuLaunchKernelEx(const Configuration* configuration, Function* function, void** arguments, void** extra) {
   ENTER;
+  auto [grid, size, shared, stream, attributes, count] = *configuration;
+  if (count > 1 || (count && attributes[0] != 6)) return INVALID_VALUE;
+  if (count && !function->awaits) die("%s starts early, but was loaded for a GPU that cannot", function->kernel->name);
   Launch launch;
-  if (Status status = accept({function, {grid_x, grid_y, grid_z}, {x, y, z}, shared, arguments, extra}, launch))
-    return status;
+  if (Status status = accept({function, grid, size, shared, arguments, extra}, launch)) return status;
   return submit(stream, [launch = std::move(launch)] { run(launch); });
 }
 

@@ -98,6 +98,13 @@ INLINE float from_half(u32 x) {
   return out == out ? out : from_bits(0x7fffffff);
 }
 
+INLINE float4 from_e4m3s(u32 x) {
+  auto one = [](u32 byte) {
+    return (byte & 127) == 127 ? from_bits(0x7fffffff) : from_half((byte & 128) << 8 | (byte & 127) << 7) * 256;
+  };
+  return {one(x), one(x >> 8), one(x >> 16), one(x >> 24)};
+}
+
 INLINE u32 to_half(float x) {
   float out;
   asm("vcvtps2ph $0, %1, %0" : "=x"(out) : "x"(x));

@@ -110,7 +110,7 @@ API cuMemFree_v2(u64 address) {
 API cuMemHostAlloc(u64* address, size_t bytes, u32) {
   ENTER;
   if (!bytes) return INVALID_VALUE;
-  if (bytes > sysconf(_SC_PHYS_PAGES) * PAGE) return OUT_OF_MEMORY;
+  if (settings().locking_fails || bytes > sysconf(_SC_PHYS_PAGES) * PAGE) return OUT_OF_MEMORY;
   *address = allocate(bytes, Kind::ALLOCATED);
   return SUCCESS;
 }

@@ -26,6 +26,9 @@ struct Settings {
   u64 graphs_fail = 0;
   // Of `cuMemHostRegister` alone.
   u64 pinning_fails = 0;
+  // Of `cuMemHostAlloc` and of `cuModuleLoadDataEx`, as in some containers.
+  u64 locking_fails = 0;
+  u64 compiler_fails = 0;
   // These count launches and replays from 1. The first is refused at the call. The second is accepted and
   // fails when it runs, after which every call fails until the context is released.
   u64 launch_fails = 0;

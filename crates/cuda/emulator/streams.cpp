@@ -183,6 +183,19 @@ API cuMemcpyHtoDAsync_v2(u64 to, const u8* from, size_t bytes, Stream* stream) {
   });
 }
 
+API cuMemcpyBatchAsync(u64* to, u64* from, size_t* bytes, size_t count, u32* attributes, size_t* firsts, size_t kinds,
+                       size_t*, Stream* stream) {
+  constexpr u32 IN_ORDER = 1;
+  ENTER;
+  if (!count || kinds != 1 || firsts[0] || attributes[0] != IN_ORDER) return INVALID_VALUE;
+  for (size_t i = 0; i < count; i++) {
+    if (!bytes[i] || !is_reachable(to[i], bytes[i])) return INVALID_VALUE;
+    if (locate(from[i], bytes[i]) != Place::PINNED) die("a batch of copies from pageable memory is not emulated");
+    queue_transfer(stream, to[i], from[i], bytes[i]);
+  }
+  return SUCCESS;
+}
+
 API cuMemcpyDtoHAsync_v2(u8* to, u64 from, size_t bytes, Stream* stream) {
   ENTER;
   Place target = locate((u64)to, bytes);

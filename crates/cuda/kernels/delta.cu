@@ -18,7 +18,6 @@ struct Delta {
 // The block keeps its columns of the cell in shared memory and brings in the positions. Its first warp goes through
 // them, with a column for each lane.
 KERNEL(delta_rule, Delta, 256, 1) {
-  await_inputs();
   u32 first_row = at<u32>(p.starts)[blockIdx.x], head = blockIdx.y, warps = blockDim.x / 32;
   Place place = at<Place>(p.places)[first_row];
   u32 key_head = p.cyclic ? head % p.key_heads : head / (p.heads / p.key_heads), quads = ceiling(p.key_width, 4);
@@ -30,11 +29,14 @@ KERNEL(delta_rule, Delta, 256, 1) {
   float* staged = (float*)shared_memory() + quads * 128;
   u32 stride = quads * 8 + 36;
 
-#pragma unroll 4
-  for (u32 quad = warp(); quad < quads; quad += warps) {
+  auto read_cell = [&](u32 i) {
+    u32 first = (i * warps + warp()) * 4;
     auto entry = [&](u32 k) { return inside && k < p.key_width ? cell[k * p.value_width] : 0.0f; };
-    state[quad * 32] = {entry(quad * 4), entry(quad * 4 + 1), entry(quad * 4 + 2), entry(quad * 4 + 3)};
-  }
+    return float4{entry(first), entry(first + 1), entry(first + 2), entry(first + 3)};
+  };
+  auto put_cell = [&](float4 entries, u32 i) { state[(i * warps + warp()) * 32] = entries; };
+  in_batches<4>((quads + warps - 1 - warp()) / warps, read_cell, put_cell);
+  await_inputs();
   for (u32 done = 0; done < place.end - place.start; done += p.batch) {
     u32 count = least(p.batch, place.end - place.start - done);
     for (u32 i = warp(); i < count; i += warps) {
@@ -42,11 +44,13 @@ KERNEL(delta_rule, Delta, 256, 1) {
       float* to = staged + i * stride;
       float value = inside ? at<float>(p.values)[line * p.value_width + col] : 0.0f;
       float factor = at<float>(lane() ? p.beta : p.decay)[line];
-#pragma unroll 4
-      for (u32 k = lane(); k < quads * 4; k += 32) {
-        to[k] = k < p.key_width ? at<float>(p.keys)[key + k] : 0.0f;
-        to[quads * 4 + k] = k < p.key_width ? at<float>(p.queries)[key + k] : 0.0f;
-      }
+      auto read = [&](u32 index) {
+        u32 k = index * 32 + lane();
+        return k < p.key_width ? float2{at<float>(p.keys)[key + k], at<float>(p.queries)[key + k]} : float2{};
+      };
+      in_batches<4>((quads * 4 + 31 - lane()) / 32, read, [&](float2 pair, u32 index) {
+        to[index * 32 + lane()] = pair.x, to[quads * 4 + index * 32 + lane()] = pair.y;
+      });
       to[quads * 8 + lane()] = value;
       if (lane() < 2) to[quads * 8 + 32 + lane()] = factor;
     }
@@ -77,5 +81,6 @@ KERNEL(delta_rule, Delta, 256, 1) {
     }
     sync_block();
   }
+#pragma unroll 8
   for (u32 k = warp(); k < p.key_width && inside; k += warps) cell[k * p.value_width] = ((float*)&state[k / 4 * 32])[k % 4];
 }

@@ -1,4 +1,4 @@
-// What lies between the matrix products of routed experts.
+// What lies between the matrix products of routed experts, and between the GPU and the host.
 #include <rounded.cuh>
 #include <tile.cuh>
 
@@ -88,4 +88,22 @@ KERNEL(deliver, Delivery, 256, 1) {
   if (col >= p.width) return;
   float value = at<float>(p.rows)[(u64)blockIdx.y * p.width + col];
   at<float>(p.out)[(u64)at<u32>(p.choices)[blockIdx.y] * p.width + col] = value;
+}
+
+struct Inspection {
+  u64 values;
+  // In the host's memory, which has cleared it.
+  u64 flag;
+  u64 count;
+};
+
+// Sets the flag if a value is not finite. The host would need longer to read them than the GPU to run a layer.
+KERNEL(inspect, Inspection, 256, 1) {
+  await_inputs();
+  bool finite = true;
+#pragma unroll 4
+  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < p.count; i += gridDim.x * blockDim.x) {
+    finite &= magnitude(at<float>(p.values)[i]) < infinity();
+  }
+  if (!finite) *at<u32>(p.flag) = 1;
 }

@@ -29,10 +29,11 @@ DEVICE T* at(u64 address) {
   return (T*)address;
 }
 
-// Lets the next kernels start, and waits for the results of the earlier ones. Every thread that reads or
-// writes anything but weights calls this first, and so does at least one thread of every launch.
+// Waits for the results of the earlier kernels, and lets the next ones start. Every thread calls this before it writes
+// global memory or reads what another kernel of the step writes, and so does at least one thread of every launch.
+// In the other order, kernels would start many steps ahead, and take the room and the bandwidth of the urgent ones.
 DEVICE void await_inputs() {
-  asm volatile("\n//>=90 griddepcontrol.launch_dependents;\n//>=90 griddepcontrol.wait;\n" ::: "memory");
+  asm volatile("\n//>=90 griddepcontrol.wait;\n//>=90 griddepcontrol.launch_dependents;\n" ::: "memory");
 }
 
 DEVICE void sync_block() { __syncthreads(); }
@@ -76,6 +77,21 @@ DEVICE float from_half(u32 x) {
   float out;
   asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"((u16)x));
   return out;
+}
+
+// From four E4M3s.
+DEVICE float4 from_e4m3s(u32 x) {
+  u32 low, high;
+  // Without the instruction, the bits move into f16s that are 256 times too small, and NaNs are given their exponent.
+  asm("\n//>=90 { .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+#define WIDENED(out, bytes)                                                                           \
+  "\n//<90 { .reg .b32 a, b, c; prmt.b32 a, %2, 0, " bytes "; shr.b32 b, a, 1; and.b32 b, b, 0x3f803f80;" \
+  " add.u32 c, b, 0x00800080; and.b32 c, c, 0x40004000; and.b32 a, a, 0x80008000; or.b32 a, a, b;"        \
+  " or.b32 a, a, c; mov.b32 b, 0x5c005c00; mul.rn.f16x2 " out ", a, b; }"
+      WIDENED("%0", "0x1404") WIDENED("%1", "0x3424") "\n"
+      : "=r"(low), "=r"(high)
+      : "r"(x));
+  return {from_half(low), from_half(low >> 16), from_half(high), from_half(high >> 16)};
 }
 
 // To the nearest f16, ties to even.

@@ -49,6 +49,22 @@ DEVICE float swiglu(float gate, float up, float limit) {
   return silu(gate > limit ? limit : gate) * larger(up > limit ? limit : up, -limit);
 }
 
+// Calls `use(read(i), i)` for each `i` below `count`. A read takes hundreds of cycles, and neither a loop nor a branch
+// lets two overlap, so N are started at a time.
+template <u32 N, class Read, class Use>
+DEVICE void in_batches(u32 count, Read read, Use use) {
+#pragma unroll 1
+  for (u32 first = 0; first < count; first += N) {
+    decltype(read(0)) items[N];
+#pragma unroll
+    for (u32 i = 0; i < N; i++) items[i] = read(least(first + i, count - 1));
+#pragma unroll
+    for (u32 i = 0; i < N; i++) {
+      if (first + i < count) use(items[i], first + i);
+    }
+  }
+}
+
 // The largest of a warp's numbers, none of which is NaN.
 DEVICE float warp_max(float x) {
 #pragma unroll

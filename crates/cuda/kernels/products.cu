@@ -2,6 +2,7 @@
 #include <products/float.cuh>
 #include <products/integer.cuh>
 #include <products/lone.cuh>
+#include <products/tall.cuh>
 
 // The host never launches these for a format of floats.
 template <class G, u32 TOKENS>
@@ -12,6 +13,7 @@ DEVICE void if_integer(const Product& p) {
 KERNEL(integer_one_token, Product, LONE_THREADS, 6) { if_integer<F, 1>(p); }
 KERNEL(integer_few_tokens, Product, 256, 2) { if_integer<F, 8>(p); }
 KERNEL(integer_many_tokens, Product, 256, 2) { if_integer<F, 64>(p); }
-KERNEL(float_few_tokens, Product, 320, 3) { float_few(p); }
+KERNEL(float_one_token, Product, 32, 16) { float_tall<F>(p); }
+KERNEL(float_few_tokens, Product, 320, 2) { float_few(p); }
 KERNEL(float_many_tokens, Product, 256, 2) { float_many(p); }
 KERNEL(transposed, Product, 64, 1) { transposed_product(p); }

@@ -3,13 +3,6 @@
 #include <rows/routing.cuh>
 #include <rows/state.cuh>
 
-constexpr u32 MOST_OPS = 12;
-
-enum Kind : u32 {
-  COPY, JOIN, ENTRIES, DOTS, NORM, ROPE, MIX, ROUND_TO_RECORDS, SINKHORN, SOFTMAX, TOP_K, BEST_GROUPS, WEIGH, STORE,
-  KEEP, CONV, POOL,
-};
-
 // `blockIdx.x` counts rows, and `y` slices.
 struct Rows {
   u64 places;

@@ -30,4 +30,5 @@
     ("products_Q6K", include_bytes!("products_Q6K.ptx.lzma")),
     ("products_Q8_0", include_bytes!("products_Q8_0.ptx.lzma")),
     ("rows", include_bytes!("rows.ptx.lzma")),
+    ("strands", include_bytes!("strands.ptx.lzma")),
 ]

@@ -53,7 +53,7 @@ impl Accelerator for Cuda {
             choices,
         });
         let bank = self.model.bank(node).expect("an `Experts` op");
-        let launches = self.model.step(&self.frame).wave(bank, listed.collect());
+        let launches = self.model.step(&self.frame).wave(bank, listed.collect(), self.requested(bank)?);
         self.uploads.using(&self.stream, &slots, || launch_all(&self.stream, launches))
     }
 
@@ -88,6 +88,6 @@ impl Accelerator for Cuda {
     }
 
     fn stalled(&self) -> Duration {
-        self.uploads.stalled
+        self.uploads.stalled()
     }
 }

@@ -1,9 +1,11 @@
 //! The GPU as a [`Device`]: its memory, and the course of a step.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytemuck::Pod;
 use forebay_device::{
     Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, PageId, StatePart,
     StepSize, VramLease, VramSlot,
@@ -36,6 +38,7 @@ pub struct Cuda {
     /// The request whose ids are on their way to the host, and when they are there.
     request: Option<BankId>,
     exposed: Event,
+    arrived: Cell<bool>,
     pub(crate) unclaimed: Vec<VramSlot>,
     /// For each bank, its slots if it is settled.
     pub(crate) settled: Vec<Option<Vec<VramLease>>>,
@@ -179,6 +182,7 @@ impl Cuda {
             graphs: graphs.then(Graphs::default),
             request: None,
             exposed: Event::new(gpu, false)?,
+            arrived: Cell::new(false),
             unclaimed: VramSlot::all(slots),
             settled: vec![None; model.schedule.program.banks.len()],
             rates: [pageable?, pinned?],
@@ -261,6 +265,17 @@ impl Cuda {
         self.graphs.iter_mut().for_each(|graphs| *graphs = Graphs::default());
     }
 
+    /// The ids of the last request, once they have arrived.
+    pub(crate) fn requested<T: Pod>(&self, bank: BankId) -> Result<&[T], Error> {
+        assert_eq!(self.request, Some(bank));
+        if !self.arrived.replace(true) {
+            self.exposed.synchronize()?;
+        }
+        let (staging, used) = (&self.model.staging, self.model.schedule.program.banks[bank.0].used);
+        // SAFETY: the work that writes them is done, and the next request needs `&mut self`.
+        Ok(unsafe { staging.items(staging.rooms.ids, self.frame.extent.rows * used) })
+    }
+
     fn logits_len(&self) -> usize {
         let program = &self.model.schedule.program;
         self.frame.extent.outputs * program.width(program.logits)
@@ -269,7 +284,7 @@ impl Cuda {
 
 pub fn launch_all(stream: &Stream, launches: Vec<Launch>) -> Result<(), Error> {
     // SAFETY: launches are made from the schedule, and reach only memory that outlives all queued work.
-    launches.iter().try_for_each(|launch| unsafe { stream.launch(launch) })
+    launches.iter().enumerate().try_for_each(|(index, launch)| unsafe { stream.launch(launch, index > 0) })
 }
 
 impl Device for Cuda {
@@ -313,26 +328,33 @@ impl Device for Cuda {
         self.helper.join(&self.stream)?;
         let boundaries = &self.model.step(&self.frame).tasks().boundaries;
         self.queue(boundaries[&nodes.start]..boundaries[&nodes.end])?;
+        self.uploads.tally();
 
         let program = &self.model.schedule.program;
         match program.nodes.get(nodes.end).map(|node| &node.op) {
             Some(&Op::Request(_, bank)) => {
-                self.request = Some(bank);
+                (self.request, self.arrived) = (Some(bank), Cell::new(false));
                 self.helper.expect(self.frame.extent.decode);
                 self.stream.record(&self.exposed)
             }
             Some(_) => Ok(()),
             None => {
-                let logits = self.model.step(&self.frame).address(program.logits);
+                let (step, staging, len) =
+                    (self.model.step(&self.frame), &self.model.staging, self.logits_len());
+                // SAFETY: only the last step's inspection wrote the flag, and it has been waited for.
+                unsafe { staging.items::<u32>(staging.rooms.flag, 1)[0] = 0 };
+                launch_all(&self.stream, vec![step.inspect(len, staging.address(staging.rooms.flag))])?;
                 // SAFETY: the exchange has room for the logits, and `read` waits for them.
-                unsafe { self.stream.download(exchange, logits, self.logits_len() * size_of::<f32>()) }
+                unsafe {
+                    self.stream.download(exchange, step.address(program.logits), len * size_of::<f32>())
+                }
             }
         }
     }
 
     fn run_experts(&mut self, node: usize, wave: Vec<Assignment>) -> Result<(), Error> {
         let bank = self.model.bank(node).expect("an `Experts` op");
-        self.exposed.synchronize()?;
+        self.requested::<u32>(bank)?;
         self.helper.run(&self.model.step(&self.frame), &self.model.staging, bank, wave)
     }
 
@@ -342,18 +364,20 @@ impl Device for Cuda {
     }
 
     fn read(&mut self, value: Value) -> Result<&[f32], Error> {
-        let (program, rooms) = (&self.model.schedule.program, self.model.staging.rooms);
-        let (offset, len) = if value == program.logits {
-            self.stream.synchronize()?;
-            (rooms.exchange, self.logits_len())
-        } else {
-            let layer = self.request.map(|bank| self.model.step(&self.frame).tasks().layers[bank.0]);
-            assert!(layer.is_some_and(|it| it.ids == value), "only logits and a request's ids can be read");
-            self.exposed.synchronize()?;
-            (rooms.ids, self.frame.extent.rows * program.width(value))
-        };
-        // SAFETY: the work that writes it is done, and no more can be queued during the borrow.
-        Ok(unsafe { self.model.staging.items(offset, len) })
+        if value != self.model.schedule.program.logits {
+            let asked = |bank: &BankId| self.model.step(&self.frame).tasks().layers[bank.0].ids == value;
+            return self
+                .requested(self.request.filter(asked).expect("only logits and a request's ids can be read"));
+        }
+        self.stream.synchronize()?;
+        // SAFETY: the work that writes them is done, and no more can be queued during the borrow.
+        Ok(unsafe { self.model.staging.items(self.model.staging.rooms.exchange, self.logits_len()) })
+    }
+
+    fn knows_logits_finite(&mut self) -> Result<bool, Error> {
+        self.stream.synchronize()?;
+        // SAFETY: the work that writes it is done.
+        Ok(unsafe { self.model.staging.items::<u32>(self.model.staging.rooms.flag, 1)[0] == 0 })
     }
 
     fn release_scratch(&mut self) -> Result<(), Error> {

@@ -15,6 +15,7 @@ pub struct Products {
     pub integer_lone: Function,
     pub integer_few: Function,
     pub integer_many: Function,
+    pub float_tall: Function,
     pub float_few: Function,
     pub float_many: Function,
     pub transposed: Function,
@@ -22,6 +23,8 @@ pub struct Products {
 
 pub struct Kernels {
     pub rows: Function,
+    /// By whether a thread has four columns rather than one.
+    pub strands: [Function; 2],
     /// By whether spans are apart, and then whether a block has 32 heads rather than 8.
     pub attend: [[Function; 2]; 2],
     pub merge: Function,
@@ -31,6 +34,7 @@ pub struct Kernels {
     pub group: Function,
     pub activate: Function,
     pub deliver: Function,
+    pub inspect: Function,
     pub products: BTreeMap<Format, Products>,
     _modules: BTreeMap<String, Module>,
 }
@@ -62,7 +66,7 @@ impl Kernels {
         let experts = program.banks.iter().flat_map(|bank| &bank.experts).flat_map(|it| it.matrices());
         let formats: BTreeSet<_> = program.weights.iter().chain(experts).map(|it| it.format).collect();
         let mut names: BTreeSet<_> = formats.iter().map(|&format| module_of(format)).collect();
-        names.extend(["rows", "attention", "delta", "experts"].map(String::from));
+        names.extend(["rows", "strands", "attention", "delta", "experts"].map(String::from));
         let modules: BTreeMap<_, _> = std::thread::scope(|scope| {
             let load = |name: String| Ok((Module::load(gpu, &name, gpu.architecture())?, name));
             let start = |name| std::thread::Builder::new().spawn_scoped(scope, move || load(name));
@@ -80,6 +84,7 @@ impl Kernels {
                 integer_lone: find("integer_one_token")?,
                 integer_few: find("integer_few_tokens")?,
                 integer_many: find("integer_many_tokens")?,
+                float_tall: find("float_one_token")?,
                 float_few: find("float_few_tokens")?,
                 float_many: find("float_many_tokens")?,
                 transposed: find("transposed")?,
@@ -88,6 +93,7 @@ impl Kernels {
         });
         Ok(Self {
             rows: find("rows", "rows")?,
+            strands: [find("strands", "single_columns")?, find("strands", "four_columns")?],
             attend: [
                 [find("attention", "attend_8")?, find("attention", "attend_32")?],
                 [find("attention", "attend_apart_8")?, find("attention", "attend_apart_32")?],
@@ -99,6 +105,7 @@ impl Kernels {
             group: find("experts", "group")?,
             activate: find("experts", "activate")?,
             deliver: find("experts", "deliver")?,
+            inspect: find("experts", "inspect")?,
             products: products.collect::<Result<_, Error>>()?,
             _modules: modules,
         })

@@ -21,7 +21,9 @@ pub struct Rooms {
     /// Results of the processor, and the choice that each is for.
     pub delivered: usize,
     pub choices: usize,
-    /// How many of those fit.
+    /// A word that says that some logit is not finite.
+    pub flag: usize,
+    /// How many results fit.
     pub deliveries: usize,
     pub bytes: usize,
 }
@@ -40,6 +42,7 @@ impl Rooms {
             ids: cursor.take(size.rows * used * WORD),
             delivered: cursor.take(deliveries * width * WORD),
             choices: cursor.take(deliveries * WORD),
+            flag: cursor.take(WORD),
             deliveries,
             bytes: cursor.0,
         }

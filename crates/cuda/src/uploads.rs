@@ -61,10 +61,13 @@ pub struct Uploads {
     copies: Marks<Lease>,
     uses: Marks<()>,
     slots: Vec<History>,
-    /// Timed events around each wait for an upload. The first `timed` pairs are recorded.
+    /// Timed events around each wait for an upload. The first `timed` pairs are recorded, and the first `passed` of
+    /// those are done.
     stalls: Vec<[Event; 2]>,
     timed: usize,
-    pub stalled: Duration,
+    passed: usize,
+    /// Before those.
+    stalled: Duration,
 }
 
 impl Uploads {
@@ -77,6 +80,7 @@ impl Uploads {
             slots: vec![History::default(); slots],
             stalls: Vec::new(),
             timed: 0,
+            passed: 0,
             stalled: Duration::ZERO,
         })
     }
@@ -91,12 +95,11 @@ impl Uploads {
     ) -> Result<(), Error> {
         self.uses.pending(self.slots[slot].used).map_or(Ok(()), |event| self.stream.wait(event))?;
         let (event, mut cursor) = (self.copies.event(&self.gpu)?, Cursor::default());
-        let result = expert.planes().try_for_each(|plane| {
-            let to = room.start + cursor.take(plane.len()) as u64;
-            assert!(room.start + cursor.0 as u64 <= room.end, "the expert is not of this program");
-            // SAFETY: the plane fits the slot, and its lease is kept until the copy is done.
-            unsafe { self.stream.upload(to, plane.as_ptr(), plane.len()) }
-        });
+        let copies: Vec<_> =
+            expert.planes().map(|plane| (room.start + cursor.take(plane.len()) as u64, plane)).collect();
+        assert!(room.start + cursor.0 as u64 <= room.end, "the expert is not of this program");
+        // SAFETY: the planes fit the slot, and their lease is kept until the copies are done.
+        let result = unsafe { self.stream.upload_all(&copies, expert.is_pinned()) };
         if let Err(error) = result.and_then(|()| self.stream.record(&event)) {
             // Some copies may still read the lease.
             let _ = self.stream.synchronize();
@@ -148,11 +151,20 @@ impl Uploads {
         let result = if self.copies.queued.is_empty() { Ok(()) } else { self.stream.synchronize() };
         self.copies.pass(self.copies.queued.len());
         self.uses.pass(self.uses.queued.len());
-        let timed = std::mem::take(&mut self.timed);
-        result?;
-        for [before, after] in &self.stalls[..timed] {
-            self.stalled += after.since(before)?;
-        }
-        Ok(())
+        self.passed = self.timed;
+        result
+    }
+
+    /// How long work has waited for uploads, up to the last [`Uploads::finish`]. A fault shows in the next step.
+    pub fn stalled(&self) -> Duration {
+        let recent = self.stalls[..self.passed].iter().filter_map(|[before, after]| after.since(before).ok());
+        self.stalled + recent.sum::<Duration>()
+    }
+
+    /// Frees the events of past waits. Reading them is slow, so this is for when the GPU has work.
+    pub fn tally(&mut self) {
+        self.stalled = self.stalled();
+        self.stalls[..self.timed].rotate_left(self.passed);
+        self.timed -= std::mem::take(&mut self.passed);
     }
 }

@@ -145,6 +145,11 @@ pub trait Device: Send {
     /// Waits, then shows a value. Ids are the bits of the entries.
     fn read(&mut self, value: Value) -> Result<&[f32], Error>;
 
+    /// Waits, then says whether the device has seen that all logits are finite, which spares the host that.
+    fn knows_logits_finite(&mut self) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     /// Gives the memory of the last step's values back to the system.
     fn release_scratch(&mut self) -> Result<(), Error>;
 

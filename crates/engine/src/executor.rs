@@ -54,7 +54,7 @@ impl<F: FnMut(usize, &[f32])> Observer for F {
     }
 }
 
-/// Only an exponent of all ones carries into the sign. This runs at the memory's speed, which a GPU's step notices.
+/// Only an exponent of all ones carries into the sign.
 fn is_finite(row: &[f32]) -> bool {
     row.iter().fold(0, |carries, x| carries | ((x.to_bits() & 0x7f80_0000) + 0x0080_0000)) >> 31 == 0
 }
@@ -247,13 +247,14 @@ impl Engine {
             self.placement.conclude(&mut self.cache, result)?;
             done += rows;
 
+            let finite = self.placement.device().knows_logits_finite()?;
             let logits = self.placement.device().read(self.program.logits)?;
             let mut logits = logits.chunks_exact(self.program.vocab);
             let mut yielded = Vec::new();
             for piece in &pieces {
                 let end = feeds[piece.feed].sequence.tokens().len() + piece.tokens.len();
                 for (position, row) in (end - piece.outputs..end).zip(&mut logits) {
-                    if !is_finite(row) {
+                    if !finite && !is_finite(row) {
                         return Err(Error::NotFinite(position));
                     }
                     yielded.push((piece.feed, row));

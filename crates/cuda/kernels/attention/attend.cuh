@@ -102,7 +102,6 @@ DEVICE void write_four(const Attention& p, float* row, u32 col, float4 x) {
 
 template <u32 HEADS, bool APART>
 DEVICE void attend(const Attention& p) {
-  await_inputs();
   Span<HEADS>& shared = *(Span<HEADS>*)shared_memory();
   u32 sharing = p.heads / p.kv_heads, tiles = ceiling(sharing, 8 * HEADS);
   u32 row = blockIdx.x / (tiles * p.kv_heads), kv_head = blockIdx.x / tiles % p.kv_heads;
@@ -118,6 +117,7 @@ DEVICE void attend(const Attention& p) {
   Softmax softmax[HEADS];
 #pragma unroll
   for (u32 h = 0; h < HEADS; h++) softmax[h] = Softmax::start(p, first_head + least(own + h, heads - 1));
+  await_inputs();
   for (u32 index = first; index < end; index++) {
     bool second = index >= near.spans();
     const Source& source = p.sources[second];
@@ -158,7 +158,9 @@ DEVICE void attend(const Attention& p) {
 #pragma unroll
       for (u32 h = 0; h < HEADS; h++) {
         if (APART || !index || own + h >= heads) break;
-        sums[h] = read_four<F32>((const u8*)out(h), col + lane() * 4, p.value_width, p.vector, 0.0f);
+        if (col + lane() * 4 >= p.value_width) break;
+        sums[h] = p.vector ? F32::aligned((const u8*)out(h), col + lane() * 4)
+                           : read_four<F32>((const u8*)out(h), col + lane() * 4, p.value_width, false, 0.0f);
       }
 #pragma unroll 2
       for (u32 key = 0; key < count; key += 4) {
@@ -194,22 +196,30 @@ DEVICE void attend(const Attention& p) {
 
 // One block for each row and head. Between passes, `out` holds the sum so far.
 DEVICE void merge_spans(const Attention& p) {
-  await_inputs();
   u64 line = blockIdx.x;
   u32 position = at<Place>(p.places)[blockIdx.x / p.heads].position;
   u32 all = Visible(p.sources[0], position).spans() + Visible(p.sources[1], position).spans();
   u32 spans = least(p.spans, all - least(all, p.first_span));
-  Softmax before = p.first_span ? at<Softmax>(p.running)[line] : Softmax::start(p, blockIdx.x % p.heads);
+  Softmax before = Softmax::start(p, blockIdx.x % p.heads);
+  await_inputs();
+  if (p.first_span) before = at<Softmax>(p.running)[line];
   sync_block();
   for (u32 col = threadIdx.x; col < p.value_width; col += blockDim.x) {
     float* out = at<float>(p.out) + line * p.value_width + col;
     float sum = p.first_span ? *out : 0;
     Softmax softmax = before;
-#pragma unroll 8
-    for (u32 span = 0; span < spans; span++) {
-      float2 factors = softmax.merge(at<Softmax>(p.softmaxes)[line * p.spans + span]);
-      sum = fused(at<float>(p.parts)[(line * p.spans + span) * p.value_width + col], factors.y, sum * factors.x);
-    }
+    struct Part {
+      Softmax softmax;
+      float value;
+    };
+    auto read = [&](u32 span) {
+      u64 index = line * p.spans + span;
+      return Part{at<Softmax>(p.softmaxes)[index], at<float>(p.parts)[index * p.value_width + col]};
+    };
+    in_batches<12>(spans, read, [&](Part part, u32) {
+      float2 factors = softmax.merge(part.softmax);
+      sum = fused(part.value, factors.y, sum * factors.x);
+    });
     *out = p.last ? sum * (1.0f / softmax.sum) : sum;
     if (!col) at<Softmax>(p.running)[line] = softmax;
   }

@@ -18,11 +18,11 @@ struct Selection {
 
 // `blockIdx.y` counts spans. A row that chooses all its entries needs no scores.
 DEVICE void score_entries(const Selection& p) {
-  await_inputs();
   Span<4>& shared = *(Span<4>*)shared_memory();
   u64 row = p.first_row + blockIdx.x;
   Place place = at<Place>(p.places)[row];
   u32 entries = (place.position + 1) >> p.shift, start = blockIdx.y * SPAN;
+  await_inputs();
   if (entries <= p.count || start >= entries) return;
   u32 count = least(SPAN, entries - start);
   if (threadIdx.x < count) {
@@ -40,8 +40,9 @@ DEVICE void score_entries(const Selection& p) {
     sync_block();
     if (threadIdx.x >= count) continue;
     const float* weights = at<float>(p.weights) + row * p.weights_width + first;
-#pragma unroll 8
-    for (u32 h = 0; h < heads; h++) score = fused(larger(shared.weights[h][threadIdx.x], 0.0f), weights[h], score);
+    in_batches<32>(heads, [&](u32 h) { return weights[h]; }, [&](float weight, u32 h) {
+      score = fused(larger(shared.weights[h][threadIdx.x], 0.0f), weight, score);
+    });
   }
   if (threadIdx.x < count) at<float>(p.scores)[(u64)blockIdx.x * p.most_entries + start + threadIdx.x] = score;
 }
@@ -66,9 +67,9 @@ DEVICE uint2 scan(u32 x, u32* sums) {
 
 // Finds the lowest rank that is chosen, a byte at a time, and then lists the ids in order. It has 256 threads or more.
 DEVICE void choose_entries(const Selection& p) {
-  await_inputs();
   u64 row = p.first_row + blockIdx.x;
   u32 entries = (at<Place>(p.places)[row].position + 1) >> p.shift, *out = at<u32>(p.out) + row * p.count;
+  await_inputs();
   if (entries <= p.count) {
     for (u32 i = threadIdx.x; i < p.count; i += blockDim.x) out[i] = i < entries ? i : ~0u;
     return;

@@ -25,15 +25,19 @@ struct Span {
   // Widens columns `first..` of `count` rows into the slab, and pads them. The block is in step before and after.
   DEVICE void stage(const u64* addresses, u32 count, Storage storage, u32 first, u32 width) {
     float4 staged[8];
-    auto read = [&](auto format) {
+    auto read = [&](auto format, bool vector) {
 #pragma unroll
       for (u32 i = 0; i < 8; i++) {
         u32 key = warp() + i * 8;
         const u8* row = at<u8>(addresses[least(key, count - 1)]);
-        staged[i] = read_four<decltype(format)>(row, first + lane() * 4, key < count ? width : 0, storage.vector, padding());
+        staged[i] = read_four<decltype(format)>(row, first + lane() * 4, key < count ? width : 0, vector, padding());
       }
     };
-    storage.half ? read(F16{}) : read(F32{});
+    if (storage.vector) {
+      storage.half ? read(F16{}, true) : read(F32{}, true);
+    } else {
+      storage.half ? read(F16{}, false) : read(F32{}, false);
+    }
     sync_block();
 #pragma unroll
     for (u32 i = 0; i < 8; i++) *(float4*)&slab[warp() + i * 8][lane() * 4] = staged[i];
@@ -46,15 +50,18 @@ struct Span {
     for (u32 h = 0; h < HEADS; h++) dots[h][0] = dots[h][1] = 0;
     for (u32 first = 0; first < width; first += SLAB) {
       float4 own[HEADS];
+      u32 own_col = first + lane() * 4;
 #pragma unroll
       for (u32 h = 0; h < HEADS; h++) {
-        const float* query = x + least(warp() * HEADS + h, heads - 1) * width;
-        own[h] = read_four<F32>((const u8*)query, first + lane() * 4, width, storage.vector, 0.0f);
+        const u8* query = (const u8*)(x + least(warp() * HEADS + h, heads - 1) * width);
+        // Padding is chosen later, so that nothing waits for these reads yet.
+        own[h] = storage.vector ? F32::aligned(query, own_col < width ? own_col : 0)
+                                : read_four<F32>(query, own_col, width, false, 0.0f);
       }
       stage(rows[0], count, storage, first, width);
       if (warp() * HEADS >= heads) continue;
 #pragma unroll
-      for (u32 h = 0; h < HEADS; h++) *(float4*)&queries[warp() * HEADS + h][lane() * 4] = own[h];
+      for (u32 h = 0; h < HEADS; h++) *(float4*)&queries[warp() * HEADS + h][lane() * 4] = own_col < width ? own[h] : four(0);
       sync_warp();
       u32 len = least(SLAB, width - first);
 #pragma unroll 4

@@ -39,17 +39,17 @@ struct Fp8 : Format<1, 1, 0> {
   static constexpr u32 TILE = 128;
 
   static DEVICE float one(const u8* row, u32 col) { return e4m3(row[col]); }
-  static DEVICE float4 aligned(const u8* row, u32 col) {
-    u32 x = *(const u32*)(row + col);
-    if (((x & 127 * ONES) + ONES) & 128 * ONES) return {e4m3(x), e4m3(x >> 8), e4m3(x >> 16), e4m3(x >> 24)};
-    return {finite_e4m3(x << 24), finite_e4m3(x << 16), finite_e4m3(x << 8), finite_e4m3(x)};
-  }
+  static DEVICE float4 aligned(const u8* row, u32 col) { return from_e4m3s(*(const u32*)(row + col)); }
 };
 
-// Columns `col..col + 4` of a row of `cols`, with `beyond` past its end. `vector` allows `aligned`.
+// Columns `col..col + 4` of a row of `cols`, with `beyond` past its end. `vector` allows `aligned`, and
+// several reads overlap only if it is a constant.
 template <class F>
 DEVICE float4 read_four(const u8* row, u32 col, u32 cols, bool vector, float beyond) {
-  if (vector) return col < cols ? F::aligned(row, col) : four(beyond);
+  if (vector) {
+    float4 x = F::aligned(row, col < cols ? col : 0);
+    return col < cols ? x : four(beyond);
+  }
   auto one = [&](u32 i) { return i < cols ? F::one(row, i) : beyond; };
   return {one(col), one(col + 1), one(col + 2), one(col + 3)};
 }

@@ -53,7 +53,15 @@ struct Format {
   static constexpr bool MINIMUM = minimum;
   // The bytes of scale plane for each block.
   static constexpr u32 PLANE = plane;
+  // A quad has each code times this power of two.
+  static constexpr float RAISED = 1;
 };
+
+// A code or a dot product of codes, from its sum with `ROUND_BITS + offset`. This is faster than a conversion.
+template <class G>
+DEVICE float lowered(u32 sum, float offset = 0) {
+  return G::RAISED == 1 ? from_bits(sum) - (ROUND + offset) : fused(from_bits(sum), 1 / G::RAISED, -(ROUND + offset) / G::RAISED);
+}
 
 #define QUAD \
   template <class Unit> \
@@ -69,9 +77,7 @@ DEVICE u32 spread(u32 bits) { return (bits & 15) * 0x00204081 & ONES; }
 
 DEVICE float e8m0(u32 byte) { return from_bits(most(byte << 23, 1 << 22)); }
 
-// The E4M3 in the highest byte, if it is not NaN.
-DEVICE float finite_e4m3(u32 word) { return from_bits((u32)((int)word >> 4) & 0x87f00000) * 0x1p120f; }
-DEVICE float e4m3(u32 byte) { return (byte & 127) == 127 ? from_bits(0x7fc00000) : finite_e4m3(byte << 24); }
+DEVICE float e4m3(u32 byte) { return from_e4m3s(byte).x; }
 
 // Sixteen signed bytes that nibbles stand for.
 template <u32 A, u32 B, u32 C, u32 D>

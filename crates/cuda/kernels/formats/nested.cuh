@@ -63,12 +63,16 @@ struct Q5K : Format<256, 176, 32, true> {
 };
 
 struct Q6K : Format<256, 210, 16> {
+  // In a byte's highest bits, a code is centred by turning one bit over.
+  static constexpr float RAISED = 4;
+
   QUAD {
     Quad quad = {};
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
-      u32 low = unit.word(0, part / 4 * 16 + part % 2 * 8 + half * 4 + t) >> (part % 4 / 2 * 4) & 15 * ONES;
-      quad.codes[half] = less(low | bit_pairs(unit, 128, part, half, t) << 4, 32);
+      u32 low = unit.word(0, part / 4 * 16 + part % 2 * 8 + half * 4 + t);
+      u32 high = unit.word(128, part / 4 * 8 + half * 4 + t) << (6 - part % 4 * 2);
+      quad.codes[half] = ((part % 4 < 2 ? low << 2 : low >> 2) & 60 * ONES) ^ ((high & 192 * ONES) ^ 128 * ONES);
       quad.scales[half] = unit.half(208) * (float)(signed char)unit.byte(192 + part * 2 + half);
     }
     return quad;

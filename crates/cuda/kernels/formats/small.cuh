@@ -15,16 +15,22 @@ DEVICE Quad centred(Quad quad, u32 offset) {
   return quad;
 }
 
+// FP4 weights `4t..` of those from byte `i`. Whole words, since the compiler joins their reads.
+template <class Unit>
+DEVICE u32 in_sequence(Unit unit, u32 i, u32 t) {
+  return Fp4Levels::sequence(unit.word(i, t / 2) >> t % 2 * 16);
+}
+
 struct Fp4 : Format<32, 16, 32, false, 1> {
   QUAD {
     float scale = e8m0(extras.scales[0]) * 0.5f;
-    return {{Fp4Levels::sequence(unit.pair(2 * t)), Fp4Levels::sequence(unit.pair(8 + 2 * t))}, {scale, scale}, {}};
+    return {{in_sequence(unit, 0, t), in_sequence(unit, 8, t)}, {scale, scale}, {}};
   }
 };
 
 struct Nvfp4 : Format<32, 16, 16, false, 2> {
   QUAD {
-    return {{Fp4Levels::sequence(unit.pair(2 * t)), Fp4Levels::sequence(unit.pair(8 + 2 * t))},
+    return {{in_sequence(unit, 0, t), in_sequence(unit, 8, t)},
             {e4m3(extras.scales[0]) * extras.factor * 0.5f, e4m3(extras.scales[1]) * extras.factor * 0.5f},
             {}};
   }

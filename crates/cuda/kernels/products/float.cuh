@@ -6,8 +6,14 @@
 // Floats after each row in shared memory, which keep four rows in different banks.
 constexpr u32 SKEW = 8;
 
-DEVICE float4 activations(const Product& p, const u8* input, u32 col) {
-  return read_four<F32>(input, col, p.cols, p.cols % 4 == 0, 0.0f);
+DEVICE float4 activations(const Product& p, const u8* input, u32 col, bool vector) {
+  return read_four<F32>(input, col, p.cols, vector, 0.0f);
+}
+
+// Calls `reads` with a constant that says whether rows are multiples of 4 wide.
+template <class Reads>
+DEVICE void by_width(const Product& p, Reads reads) {
+  F::GROUP || p.cols % 4 == 0 ? reads(true) : reads(false);
 }
 
 DEVICE void put(float* row, u32 block, u32 t, const float4 (&quad)[2]) {
@@ -24,53 +30,75 @@ DEVICE void put_by_chain(float* row, u32 index, const float4 (&quad)[2]) {
   to[4] = {quad[0].z, quad[1].z}, to[6] = {quad[0].w, quad[1].w};
 }
 
-// One token at a time, and `split` rows: 2, 4 or 8. Eight warps decode 4,096 weights while two more sum the last.
+// One token at a time, and `split` rows: 2, 4 or 8. Two warps sum 8,192 weights, while eight decode the next into
+// their registers.
 DEVICE void float_few(const Product& p) {
   Work work(p);
   if (!work.count) return;
-  u32 len = quotient(4096, p.split), stride = len / 32 * CHAINED, steps = quotient(p.cols + len - 1, len);
-  auto buffer = [&](u32 step) { return (float*)shared_memory() + step % 2 * (p.split + 1) * stride; };
+  u32 len = quotient(8192, p.split), stride = len / 32 * CHAINED;
+  float *weights = (float*)shared_memory(), *x = weights + p.split * stride;
   // The threads that decode a row.
-  u32 team = len / 16, member = threadIdx.x & (team - 1), first_row = blockIdx.x * p.split;
-  bool decodes = warp() < 8, sums = !decodes && (warp() - 8) * 4 < p.split;
-  u32 own = decodes ? quotient(threadIdx.x, team) : (threadIdx.x / 8) & (p.split - 1);
-  Row row = work.row(first_row + own);
-  if (decodes) {
-    for (u32 i = member * 128; i < work.row_bytes; i += team * 128) prefetch(row.data + i);
-  }
-  await_inputs();
-  float factor = work.factor();
-  for (u32 token = 0; token < work.count; token++) {
-    const u8* input = work.input(token);
-    float sum = 0;
-    for (u32 step = 0; step <= steps; step++) {
-      if (decodes && step < steps) {
-        bool stages_x = threadIdx.x < len / 8;
-        u32 col = stages_x ? step * len + threadIdx.x / 4 * 32 + threadIdx.x % 4 * 4 : p.cols;
-        float4 quads[2][2], x[2] = {activations(p, input, col), activations(p, input, col + 16)};
+  u32 team = len / 32, member = threadIdx.x & (team - 1), first_row = blockIdx.x * p.split;
+  if (warp() >= 8) {
+    u32 own = (threadIdx.x / 8) & (p.split - 1);
+    await_inputs();
+    for (u32 token = 0; token < work.count; token++) {
+      float sum = 0;
+      for (u32 first = 0; first < p.cols; first += len) {
+        sync_block();
+        sync_block();
+        const float4 *a = (const float4*)(weights + own * stride) + lane() % 8, *b = (const float4*)x + lane() % 8;
+        u32 end = (warp() - 8) * 4 < p.split ? least(len, p.cols - first) : 0;
+#pragma unroll 1
+        for (u32 col = 0; col < end; col += 1024, a += 8 * CHAINED, b += 8 * CHAINED) {
 #pragma unroll
-        for (u32 i = 0; i < 2; i++) decode(p, row, factor, step * len / 32 + (member + i * team) / 4, member % 4, quads[i]);
-        if (stages_x) put_by_chain(buffer(step) + p.split * stride, threadIdx.x, x);
-#pragma unroll
-        for (u32 i = 0; i < 2; i++) put_by_chain(buffer(step) + own * stride, member + i * team, quads[i]);
-      } else if (sums && step > 0) {
-        const float4* weights = (const float4*)(buffer(step - 1) + own * stride) + lane() % 8;
-        const float4* x = (const float4*)(buffer(step - 1) + p.split * stride) + lane() % 8;
-        u32 end = least(len, p.cols - (step - 1) * len);
-        for (u32 col = 0; col < end; col += 512, weights += 4 * CHAINED, x += 4 * CHAINED) {
-#pragma unroll
-          for (u32 i = 0; i < 4 * CHAINED; i += CHAINED / 4) {
-            float4 a = weights[i], b = x[i];
-            sum = fused(a.w, b.w, fused(a.y, b.y, fused(a.z, b.z, fused(a.x, b.x, sum))));
+          for (u32 i = 0; i < 8 * CHAINED; i += CHAINED / 4) {
+            float4 w = a[i], v = b[i];
+            sum = fused(w.w, v.w, fused(w.y, v.y, fused(w.z, v.z, fused(w.x, v.x, sum))));
           }
         }
       }
-      sync_block();
-    }
-    if (sums) {
 #pragma unroll
       for (u32 bit = 1; bit < 8; bit *= 2) sum += exchange(sum, bit);
       if (lane() % 8 == 0 && threadIdx.x / 8 - 32 < p.split) work.write(token, first_row + own, sum);
+    }
+    return;
+  }
+  u32 own = quotient(threadIdx.x, team);
+  Row row = work.row(first_row + own);
+  for (u32 i = member * 128; i < work.row_bytes; i += team * 128) prefetch(row.data + i);
+  float factor = work.factor();
+  for (u32 token = 0; token < work.count; token++) {
+#pragma unroll 1
+    for (u32 first = 0; first < p.cols; first += len) {
+      float4 quads[4][2], inputs[2][2];
+      auto column = [&](u32 i) { return first + i / 2 * 2048 + threadIdx.x / 4 * 32 + i % 2 * 16 + threadIdx.x % 4 * 4; };
+      // Padding is chosen later, so that nothing waits for these reads yet.
+      auto read_inputs = [&] {
+        const u8* input = work.input(token);
+        by_width(p, [&](bool vector) {
+#pragma unroll
+          for (u32 i = 0; i < 4; i++) {
+            u32 col = column(i) < least(first + len, p.cols) ? column(i) : 0;
+            inputs[i / 2][i % 2] = vector ? F32::aligned(input, col) : activations(p, input, col, false);
+          }
+        });
+      };
+      if (token || first) read_inputs();
+      by_width(p, [&](bool vector) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) decode(p, row, factor, first / 32 + (member + i * team) / 4, member % 4, vector, quads[i]);
+      });
+      sync_block();
+#pragma unroll
+      for (u32 i = 0; i < 4; i++) put_by_chain(weights + own * stride, member + i * team, quads[i]);
+      if (!token && !first) await_inputs(), read_inputs();
+#pragma unroll
+      for (u32 i = 0; i < 4; i++) {
+        if (column(i) >= p.cols) inputs[i / 2][i % 2] = four(0);
+        if (i % 2 && column(i) < first + len) put_by_chain(x, threadIdx.x + i / 2 * 256, inputs[i / 2]);
+      }
+      sync_block();
     }
   }
 }
@@ -90,12 +118,13 @@ DEVICE void float_many(const Product& p) {
     bool busy = own_row / 16 * 16 < rows && first + own_token / 16 * 16 < work.count;
     float4 partial[4][4] = {};
     for (u32 col = 0; col < p.cols; col += LEN) {
-      float4 staged[4];
+      float4 staged[4], quads[4][2];
+      by_width(p, [&](bool vector) {
 #pragma unroll
-      for (u32 i = 0; i < 4; i++) staged[i] = activations(p, input, col + i * 32 + lane() % 8 * 4);
-      float4 quads[4][2];
+        for (u32 i = 0; i < 4; i++) staged[i] = activations(p, input, col + i * 32 + lane() % 8 * 4, vector);
 #pragma unroll
-      for (u32 i = 0; i < 4; i++) decode(p, row, factor, col / 32 + i, lane() % 4, quads[i]);
+        for (u32 i = 0; i < 4; i++) decode(p, row, factor, col / 32 + i, lane() % 4, vector, quads[i]);
+      });
       sync_block();
 #pragma unroll
       for (u32 i = 0; i < 4; i++) {
@@ -141,7 +170,7 @@ DEVICE void transposed_product(const Product& p) {
 #pragma unroll 4
   for (u32 row = 0; row < p.rows; row++) {
     float4 quad[2];
-    decode(p, work.row(row), factor, block, t, quad);
+    decode(p, work.row(row), factor, block, t, F::GROUP || p.cols % 4 == 0, quad);
     float weights[8] = {quad[0].x, quad[0].y, quad[0].z, quad[0].w, quad[1].x, quad[1].y, quad[1].z, quad[1].w};
 #pragma unroll
     for (u32 i = 0; i < 32; i++) sums[i / 8][i % 8] = fused(weights[i % 8], inputs[i / 8][row], sums[i / 8][i % 8]);

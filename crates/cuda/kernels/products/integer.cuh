@@ -115,7 +115,7 @@ DEVICE float4 chunk_product(const Quad (&quads)[2][8], const Activations& x) {
       for (u32 i = 0; i < 4; i++) {
         const Quad& quad = quads[i / 2][b];
         float scale = x.scale(i % 2, b);
-        part[i] = fused(from_bits(dots[i]) - ROUND, quad.scales[group] * scale, part[i]);
+        part[i] = fused(lowered<G>(dots[i]), quad.scales[group] * scale, part[i]);
         if (G::MINIMUM) part[i] = fused(quad.minimums[group], -((from_bits(sums[i % 2]) - ROUND) * scale), part[i]);
       }
     }

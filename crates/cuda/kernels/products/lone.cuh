@@ -7,21 +7,28 @@
 
 constexpr u32 LONE_THREADS = 128;
 
+// Of the caches. A copy is quickest if both of its ends begin at one.
+constexpr u32 LINE = 128;
+
 // Rows have at most LONE_THREADS chunks. If the last is short, they are multiples of 8 bytes long.
 template <class G>
 DEVICE void integer_lone(const Product& p) {
   constexpr u32 BYTES = CHUNK / G::UNIT * G::BYTES, STRIDE = RECORD + 16;
-  constexpr u32 ALIGNMENT = G::UNIT == CHUNK && BYTES % 16 == 0 ? 16 : BYTES % 8 == 0 ? 8 : 4;
+  constexpr u32 ALIGNMENT = G::BYTES % 16 == 0 ? 16 : BYTES % 8 == 0 ? 8 : 4;
   constexpr bool KNOWN = BYTES % 4 == 0;
   Work work(p);
   if (!work.count) return;
   u32 chunks = ceiling(p.cols, CHUNK), first_row = blockIdx.x * p.split, rows = least(p.split, p.rows - first_row);
   float* parts = (float*)shared_memory();
-  u8 *records = (u8*)(parts + LONE_THREADS), *room = records + chunks * STRIDE;
+  u8 *records = (u8*)(parts + LONE_THREADS), *room = records + ceiling(chunks * STRIDE, LINE) * LINE;
   Row first = work.row(first_row);
-  u32 lead = (u32)(u64)first.data % 16, len = lead + rows * work.row_bytes;
+  u32 lead = (u32)(u64)first.data % LINE, len = lead + rows * work.row_bytes;
+  // Chunks of 128 bytes would all begin in one bank, so they are moved apart.
+  u32 gap = BYTES == 128 && p.cols % CHUNK == 0 ? 16 : 0;
 #pragma unroll 4
-  for (u32 i = threadIdx.x * 16; i < len; i += LONE_THREADS * 16) start_passing_copy(room + i, first.data - lead + i);
+  for (u32 i = threadIdx.x * 16; i < len; i += LONE_THREADS * 16) {
+    start_passing_copy(room + i + i / 128 * gap, first.data - lead + i);
+  }
   u32 row = quotient(threadIdx.x, chunks), chunk = threadIdx.x - row * chunks;
   const u8* scales = first.scales + row * (p.cols / 32 * G::PLANE) + chunk * 8 * G::PLANE;
   if (G::PLANE && row < rows) prefetch(scales);
@@ -36,7 +43,7 @@ DEVICE void integer_lone(const Product& p) {
   sync_block();
 
   if (row < rows) {
-    u32 start = lead + row * work.row_bytes + chunk * BYTES, blocks = p.cols / 32 - chunk * 8;
+    u32 start = lead + row * work.row_bytes + chunk * BYTES + threadIdx.x * gap, blocks = p.cols / 32 - chunk * 8;
     const u8* base = (const u8*)__builtin_assume_aligned(room + (start & ~(ALIGNMENT - 1)), ALIGNMENT);
     const u8* record = records + chunk * STRIDE;
 #pragma unroll
@@ -58,7 +65,7 @@ DEVICE void integer_lone(const Product& p) {
       float scale = ((const float*)__builtin_assume_aligned(record + CHUNK, 16))[b], next = part;
 #pragma unroll
       for (u32 group = 0; group < 32 / G::GROUP; group++) {
-        next = fused(from_bits(dots[group]) - ROUND, quad.scales[group] * scale, next);
+        next = fused(lowered<G>(dots[group]), quad.scales[group] * scale, next);
         if (G::MINIMUM) next = fused(quad.minimums[group], -((from_bits(sums[group]) - ROUND) * scale), next);
       }
       if (G::UNIT == CHUNK || b < blocks) part = next;

@@ -16,8 +16,6 @@ struct Product {
   // Floats, or for the integer kernels records.
   u64 x;
   u64 out;
-  // All zeros unless the matrix is an expert's.
-  Tiles experts;
   // The rows of a run.
   u32 rows, cols;
   // Run `z` begins at row `first_row + z * run_rows` of planes that lie `z * run_bytes` further on.
@@ -33,6 +31,7 @@ struct Product {
   u32 scale_kind;
   // How a kernel for few tokens shares out its block.
   u32 split, unused;
+  Tiles experts;
 };
 
 // One row of the matrix.
@@ -41,15 +40,15 @@ struct Row {
   const u8* scales;
 };
 
-// A block's matrix and tokens. An expert's are results of earlier kernels, so it awaits them.
+// A block's matrix and tokens. An expert's may be results of earlier kernels, which it then awaits.
 struct Work {
   const Product& p;
   u64 base;
   u32 first, count, row_bytes;
 
   DEVICE Work(const Product& p) : p(p), base((u64)blockIdx.z * p.run_bytes), row_bytes(p.cols / F::UNIT * F::BYTES) {
-    if (p.experts.tiles) {
-      await_inputs();
+    if (p.experts.source != NO_EXPERTS) {
+      if (p.experts.source != LISTED) await_inputs();
       Tile tile = p.experts.tile();
       base += tile.slot, first = tile.first, count = tile.count;
     } else {
@@ -69,7 +68,7 @@ struct Work {
 
   DEVICE u32 line(u32 token) const {
     u32 index = first + least(token, count - 1);
-    return p.experts.tiles ? p.experts.choice(index) : index;
+    return p.experts.choice(index);
   }
 
   DEVICE const u8* input(u32 token) const {
@@ -81,36 +80,48 @@ struct Work {
   }
 };
 
-// The weights of a quad, as `View::decode_row` gives them, with padding past the row's end.
+// The weights of a quad of an integer format. `unit` is the block's.
+template <class G, class Unit>
+DEVICE void widen(Unit unit, u32 part, u32 t, const Extras& extras, float4 (&out)[2]) {
+  Quad quad = G::quad(unit, part, t, extras);
+#pragma unroll
+  for (u32 half = 0; half < 2; half++) {
+    auto weight = [&](u32 i) {
+      float code = lowered<G>(permute(quad.codes[half] ^ 0x80808080, ROUND_BITS, 0x7650 + i), 128);
+      return G::MINIMUM ? code * quad.scales[half] - quad.minimums[half] : code * quad.scales[half];
+    };
+    out[half] = {weight(0), weight(1), weight(2), weight(3)};
+  }
+}
+
+// Of a block of FP8 weights.
+DEVICE float tile_scale(const Product& p, Row row, float factor, u32 block) {
+  return p.scales ? read_scale(row.scales, p.scale_kind, block * 32 / Fp8::TILE) : factor;
+}
+
+DEVICE float4 scaled(float4 x, float scale) { return {x.x * scale, x.y * scale, x.z * scale, x.w * scale}; }
+
+// The weights of a quad, as `View::decode_row` gives them, with padding past the row's end. It has no branch if
+// `vector`, which says that rows are multiples of 4 wide, is a constant.
 template <class G = F>
-DEVICE void decode(const Product& p, Row row, float factor, u32 block, u32 t, float4 (&out)[2]) {
-  if (block * 32 >= p.cols) {
-    out[0] = out[1] = four(padding());
-  } else if constexpr (G::GROUP) {
+DEVICE void decode(const Product& p, Row row, float factor, u32 block, u32 t, bool vector, float4 (&out)[2]) {
+  bool inside = block * 32 < p.cols;
+  u32 read = inside ? block : 0;
+  if constexpr (G::GROUP) {
     constexpr u32 PARTS = G::UNIT / 32;
     constexpr bool ALIGNED = G::BYTES % 4 == 0;
-    const u8* unit = row.data + block / PARTS * G::BYTES;
+    const u8* unit = row.data + read / PARTS * G::BYTES;
     u32 lead = ALIGNED ? 0 : (u32)(u64)unit % 4;
-    Extras extras = {row.scales + block * G::PLANE, factor, p.grids};
-    Quad quad = G::quad(Bytes<ALIGNED>{unit - lead, lead}, block % PARTS, t, extras);
-#pragma unroll
-    for (u32 half = 0; half < 2; half++) {
-      auto weight = [&](u32 i) {
-        // Faster than a conversion.
-        float code = from_bits(permute(quad.codes[half] ^ 0x80808080, ROUND_BITS, 0x7650 + i)) - (ROUND + 128);
-        return G::MINIMUM ? code * quad.scales[half] - quad.minimums[half] : code * quad.scales[half];
-      };
-      out[half] = {weight(0), weight(1), weight(2), weight(3)};
-    }
+    widen<G>(Bytes<ALIGNED>{unit - lead, lead}, read % PARTS, t, {row.scales + read * G::PLANE, factor, p.grids}, out);
   } else {
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
-      u32 col = block * 32 + half * 16 + t * 4;
-      out[half] = read_four<G>(row.data, col, p.cols, p.cols % 4 == 0, padding());
-      if constexpr (G::BYTES == 1) {
-        float scale = p.scales ? read_scale(row.scales, p.scale_kind, block * 32 / Fp8::TILE) : factor;
-        out[half] = {out[half].x * scale, out[half].y * scale, out[half].z * scale, out[half].w * scale};
-      }
+      out[half] = read_four<G>(row.data, block * 32 + half * 16 + t * 4, p.cols, vector, padding());
+    }
+    if constexpr (G::BYTES == 1) {
+      float scale = tile_scale(p, row, factor, read);
+      out[0] = scaled(out[0], scale), out[1] = scaled(out[1], scale);
     }
   }
+  if (!inside) out[0] = out[1] = four(padding());
 }

@@ -2,6 +2,13 @@
 #pragma once
 #include <step.cuh>
 
+constexpr u32 MOST_OPS = 12;
+
+enum Kind : u32 {
+  COPY, JOIN, ENTRIES, DOTS, NORM, ROPE, MIX, ROUND_TO_RECORDS, SINKHORN, SOFTMAX, TOP_K, BEST_GROUPS, WEIGH, STORE,
+  KEEP, CONV, POOL,
+};
+
 // Each function in this folder says what its op keeps in `n` and `f`.
 struct RowOp {
   // The first row of each value.

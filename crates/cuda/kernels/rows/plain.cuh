@@ -128,22 +128,24 @@ DEVICE void norm(const Task& task) {
   }
 }
 
+// An entry in the span of a rotation, turned with its partner.
+DEVICE float turned(const RowOp& op, const float* entry, u32 place, const float* angles) {
+  u32 half = op.b_width / 2, apart = op.n[2] ? half : 1;
+  bool first = op.n[2] ? place < half : place % 2 == 0;
+  u32 pair = !op.n[2] ? place / 2 : first ? place : place - half;
+  float other = *(first ? entry + apart : entry - apart) * (angles[half + pair] * op.f[0]);
+  return first ? *entry * angles[pair] - other : *entry * angles[pair] + other;
+}
+
 // n: the head, the span's start, and whether halves are paired. f: the sign of the sines.
 template <u32 V>
 DEVICE void rope(const Task& task) {
   const RowOp& op = task.op;
-  u32 half = op.b_width / 2;
   fill<V>(task, [&](u32 col) {
     u32 place = rest(col, op.n[0]) - op.n[1];
     Floats<V> x = Floats<V>::at(task.a() + col);
     if (place >= op.b_width) return x;
-    return x.map([&](float x, u32 i) {
-      u32 own = place + i, apart = op.n[2] ? half : 1;
-      bool first = op.n[2] ? own < half : own % 2 == 0;
-      u32 pair = !op.n[2] ? own / 2 : first ? own : own - half;
-      float turned = task.a()[first ? col + i + apart : col + i - apart] * (task.b()[half + pair] * op.f[0]);
-      return first ? x * task.b()[pair] - turned : x * task.b()[pair] + turned;
-    });
+    return x.map([&](float, u32 i) { return turned(op, task.a() + col + i, place + i, task.b()); });
   });
 }
 

@@ -4,8 +4,8 @@
 
 DEVICE void softmax(const Task& task) {
   float max = -infinity(), *out = task.out();
-#pragma unroll 8
-  for (u32 i = lane(); i < task.to; i += 32) max = larger(max, task.a()[i]);
+  auto own_score = [&](u32 i) { return task.a()[i * 32 + lane()]; };
+  in_batches<16>((task.to + 31 - lane()) / 32, own_score, [&](float score, u32) { max = larger(max, score); });
   max = warp_max(max);
   fill_singly(task, [&](u32 col) { return exponential(task.a()[col] - max); });
   sync_block();
@@ -17,20 +17,25 @@ DEVICE void softmax(const Task& task) {
 // No two are equal, and the highest is chosen first.
 DEVICE u64 standing(float score, u32 id) { return (u64)rank_of(score) << 32 | ~id; }
 
-// If `count` lanes of a warp have each seen a rank of `floor` or more, none below it is chosen. The few that are
-// left count those that beat them.
-DEVICE void top_k(const Task& task) {
-  u32 count = task.op.width, width = task.op.a_width, best = 0, floor = 0, *found = (u32*)shared_memory();
-  const float* scores = task.a();
-  if (!threadIdx.x) *found = 0;
-#pragma unroll 8
-  for (u32 id = lane(); id < width; id += 32) best = most(best, rank_of(scores[id]));
+// A rank that `count` lanes of the warp have each seen or passed, or else 0. None below it is chosen.
+DEVICE u32 floor_of(u32 best, u32 count) {
   u32 as_high = 0;
 #pragma unroll
   for (u32 other = 0; other < 32; other++) as_high += shuffle(best, other) >= best;
-  if (as_high >= count) floor = best;
+  u32 floor = as_high >= count ? best : 0;
 #pragma unroll
   for (u32 bit = 1; bit < 32; bit *= 2) floor = most(floor, exchange(floor, bit));
+  return floor;
+}
+
+// The few that reach the floor count those that beat them.
+DEVICE void top_k(const Task& task) {
+  u32 count = task.op.width, width = task.op.a_width, best = 0, *found = (u32*)shared_memory();
+  const float* scores = task.a();
+  if (!threadIdx.x) *found = 0;
+  auto own_score = [&](u32 i) { return scores[i * 32 + lane()]; };
+  in_batches<16>((width + 31 - lane()) / 32, own_score, [&](float score, u32) { best = most(best, rank_of(score)); });
+  u32 floor = floor_of(best, count);
   sync_block();
   u16* left = (u16*)(found + 1);
 #pragma unroll 1
@@ -79,8 +84,7 @@ DEVICE void weigh(const Task& task) {
   const u32* ids = (const u32*)task.b();
   fill_singly(task, [&](u32 col) {
     float divisor = 1e-20f;
-#pragma unroll 4
-    for (u32 i = 0; i < task.op.width; i++) divisor += task.a()[ids[i]];
+    in_batches<10>(task.op.width, [&](u32 i) { return task.a()[ids[i]]; }, [&](float score, u32) { divisor += score; });
     return task.a()[ids[col]] / (task.op.n[0] ? divisor : 1.0f) * task.op.f[0];
   });
 }

@@ -2,6 +2,16 @@
 #pragma once
 #include <rows/op.cuh>
 
+DEVICE void put_in_log(u64 entry, u32 bytes, u32 col, float x) {
+  if (bytes == 4) {
+    at<float>(entry)[col] = x;
+  } else {
+    // The largest f16 is one step below its infinity.
+    u32 half = to_half(x);
+    at<u16>(entry)[col] = half - ((half & 0x7fff) == 0x7c00 && magnitude(x) < infinity());
+  }
+}
+
 // n: the log's offset in a page, the logarithm of its stride, and the bytes of a value.
 DEVICE void store(const Task& task) {
   const RowOp& op = task.op;
@@ -10,14 +20,7 @@ DEVICE void store(const Task& task) {
   u64 entry = entry_address(task.place, op.n[0], op.n[1], op.width * op.n[2], position >> op.n[1]);
 #pragma unroll 1
   for (u32 col = task.from + threadIdx.x; col < task.to; col += blockDim.x) {
-    float x = task.a()[col];
-    if (op.n[2] == 4) {
-      at<float>(entry)[col] = x;
-    } else {
-      // The largest f16 is one step below its infinity.
-      u32 half = to_half(x);
-      at<u16>(entry)[col] = half - ((half & 0x7fff) == 0x7c00 && magnitude(x) < infinity());
-    }
+    put_in_log(entry, op.n[2], col, task.a()[col]);
   }
 }
 

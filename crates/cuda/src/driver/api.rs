@@ -48,6 +48,25 @@ pub struct KernelNode {
     pub context: Handle,
 }
 
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub struct LaunchAttribute {
+    pub id: u32,
+    pub padding: u32,
+    pub value: [u64; 8],
+}
+
 /// `CUgraphEdgeData`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -60,6 +79,19 @@ pub struct Edge {
 
 type AddEdges = unsafe extern "system" fn(Handle, *const Handle, *const Handle, *const Edge, usize) -> Status;
 
+/// Targets, sources, lengths and their count; attributes, the first copy of each and their count; the copy that failed.
+type CopyBatch = unsafe extern "system" fn(
+    *const u64,
+    *const *const u8,
+    *const usize,
+    usize,
+    *const [u32; 6],
+    *const usize,
+    usize,
+    *mut usize,
+    Handle,
+) -> Status;
+
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -67,6 +99,8 @@ macro_rules! entry_points {
             $(pub $name: unsafe extern "system" fn($($argument),*) -> Status,)*
             /// `cuGraphAddDependencies_v2`, which came with CUDA 12.3.
             pub add_edges: Option<AddEdges>,
+            /// `cuMemcpyBatchAsync`, which came with CUDA 12.8.
+            pub copy_batch: Option<CopyBatch>,
             _library: Library,
         }
 
@@ -77,6 +111,7 @@ macro_rules! entry_points {
                     Ok(Self {
                         $($name: symbol(&library, stringify!($name))?,)*
                         add_edges: symbol(&library, "cuGraphAddDependencies_v2").ok(),
+                        copy_batch: symbol(&library, "cuMemcpyBatchAsync").ok(),
                         _library: library,
                     })
                 }
@@ -124,7 +159,7 @@ entry_points! {
     cuModuleUnload(Handle);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncSetAttribute(Handle, i32, i32);
-    cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
     cuGraphCreate(*mut Handle, u32);
     cuGraphDestroy(Handle);
     cuGraphAddKernelNode_v2(*mut Handle, Handle, *const Handle, usize, *const KernelNode);

@@ -7,13 +7,17 @@ use std::time::Duration;
 
 use forebay_device::Error;
 
-use super::api::{Handle, NOT_READY};
+use super::api::{Handle, LaunchAttribute, LaunchConfig, NOT_READY};
 use super::{Function, Gpu, Graph};
 
 const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 const BUFFER_POINTER: usize = 1;
 const BUFFER_SIZE: usize = 2;
+/// `CUmemcpyAttributes` for a source that is read in the stream's order.
+const IN_ORDER: [u32; 6] = [1, 0, 0, 0, 0, 0];
+/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`.
+const PROGRAMMATIC: LaunchAttribute = LaunchAttribute { id: 6, padding: 0, value: [1, 0, 0, 0, 0, 0, 0, 0] };
 
 /// One run of a kernel.
 #[derive(Clone)]
@@ -60,18 +64,23 @@ impl Stream {
         Ok(Self { gpu: gpu.clone(), handle })
     }
 
-    /// Queues a kernel.
+    /// Queues a kernel. If `early`, and the GPU can, it starts before the last has ended, and waits for that in
+    /// `await_inputs`.
     ///
     /// # Safety
     /// Its module is alive, and so is all that it reads and writes, until it is done.
-    pub unsafe fn launch(&self, launch: &Launch) -> Result<(), Error> {
-        let &Launch { function, grid: [x, y, z], threads, shared, .. } = launch;
+    pub unsafe fn launch(&self, launch: &Launch, early: bool) -> Result<(), Error> {
+        let config = LaunchConfig {
+            grid: launch.grid,
+            block: [launch.threads, 1, 1],
+            shared: launch.shared,
+            stream: self.handle,
+            attributes: &PROGRAMMATIC,
+            attribute_count: (early && self.gpu.architecture() >= 90).into(),
+        };
         // SAFETY: the caller's promise; the driver copies the argument before it returns.
         launch.with_argument(|extra| unsafe {
-            call!(
-                self.gpu,
-                cuLaunchKernel(function.0, x, y, z, threads, 1, 1, shared, self.handle, null_mut(), extra)
-            )
+            call!(self.gpu, cuLaunchKernelEx(&config, launch.function.0, null_mut(), extra))
         })
     }
 
@@ -94,6 +103,37 @@ impl Stream {
         }
         // SAFETY: the caller's promise.
         unsafe { call!(self.gpu, cuMemcpyHtoDAsync_v2(to, from, len, self.handle)) }
+    }
+
+    /// Queues copies from the host. If the driver can, those from page-locked memory go as one, which spares the link
+    /// a pause between them.
+    ///
+    /// # Safety
+    /// As for [`Stream::upload`]. No copy is empty, and their targets lie apart.
+    pub unsafe fn upload_all(&self, copies: &[(u64, &[u8])], pinned: bool) -> Result<(), Error> {
+        let Some(copy_batch) = self.gpu.enter()?.copy_batch.filter(|_| pinned) else {
+            // SAFETY: the caller's promise.
+            return copies
+                .iter()
+                .try_for_each(|&(to, from)| unsafe { self.upload(to, from.as_ptr(), from.len()) });
+        };
+        let (to, from, lens): (Vec<_>, Vec<_>, Vec<_>) =
+            copies.iter().map(|&(to, from)| (to, from.as_ptr(), from.len())).collect();
+        // SAFETY: the three lists are equally long, and the rest is the caller's promise.
+        let status = unsafe {
+            copy_batch(
+                to.as_ptr(),
+                from.as_ptr(),
+                lens.as_ptr(),
+                to.len(),
+                &IN_ORDER,
+                &0,
+                1,
+                &mut 0,
+                self.handle,
+            )
+        };
+        self.gpu.check("cuMemcpyBatchAsync", status)
     }
 
     /// Queues a copy to the host.

@@ -5,7 +5,9 @@ use forebay_program::BankId;
 use super::products::{FEW, MANY, Tiling, input_bytes};
 use super::{Step, launch};
 use crate::driver::Launch;
-use crate::params::{Activation, CHUNK, Delivery, Grouping, MOST_LISTED, Product, Tiles};
+use crate::params::{
+    Activation, CHUNK, Delivery, Grouping, MOST_LISTED, MOST_TILES_LISTED, Product, Tile, TileSource, Tiles,
+};
 use crate::schedule::rounds;
 
 /// An expert of a wave.
@@ -35,7 +37,8 @@ impl Step<'_> {
             let table = self.constants + table as u64;
             // While few experts are chosen twice, sorting the choices would gain nothing.
             if rows == 1 || 2 * choices <= experts {
-                let tiles = Tiles { tiles: table, choices: self.address(layer.ids), direct: 1, unused: 0 };
+                let (ids, source) = (self.address(layer.ids), TileSource::Chosen as u32);
+                let tiles = Tiles { tiles: table, choices: ids, source, ..Tiles::default() };
                 self.experts(bank, kind, tiles, 1, choices, &mut launches);
             } else {
                 let tile = tile_for(choices, experts).max(FEW);
@@ -47,12 +50,27 @@ impl Step<'_> {
         launches
     }
 
-    pub fn wave(&self, bank: BankId, mut wave: Vec<Listed>) -> Vec<Launch> {
+    /// `ids` are the request's.
+    pub fn wave(&self, bank: BankId, mut wave: Vec<Listed>, ids: &[u32]) -> Vec<Launch> {
         let kind = |listed: &Listed| self.schedule.kinds[bank.0].kind_of[listed.expert];
         wave.sort_by_key(kind);
         let mut launches = Vec::new();
         for part in wave.chunk_by(|a, b| kind(a) == kind(b)).flat_map(|alike| alike.chunks(MOST_LISTED)) {
-            let tile = tile_for(part.iter().map(|it| it.choices).sum(), part.len());
+            let count = part.iter().map(|it| it.choices).sum();
+            let tile = tile_for(count, part.len());
+            if tile == 1 && count <= MOST_TILES_LISTED && self.frame.extent.decode {
+                let mut tiles = Tiles { source: TileSource::Listed as u32, ..Tiles::default() };
+                let chosen = ids.iter().zip(0..).filter_map(|(&id, first)| {
+                    part.iter().find(|it| it.expert == id as usize).map(|it| Tile {
+                        slot: it.slot,
+                        first,
+                        count: 1,
+                    })
+                });
+                tiles.listed.iter_mut().zip(chosen).for_each(|(listed, tile)| *listed = tile);
+                self.experts(bank, kind(&part[0]), tiles, 1, count, &mut launches);
+                continue;
+            }
             let mut grouping = Grouping { experts: part.len() as u32, ..Grouping::default() };
             for (index, listed) in part.iter().enumerate() {
                 (grouping.listed[index], grouping.slots[index]) = (listed.expert as u32, listed.slot);
@@ -86,7 +104,14 @@ impl Step<'_> {
         };
         let threads = all.max(of.experts as usize).next_multiple_of(32).min(1024);
         out.push(launch(self.kernels.group, [1; 3], threads, (of.experts as usize + 2) * 4, &grouping));
-        self.experts(bank, kind, Tiles { tiles, choices, ..Tiles::default() }, tile, count, out);
+        self.experts(
+            bank,
+            kind,
+            Tiles { tiles, choices, source: TileSource::Sorted as u32, ..Tiles::default() },
+            tile,
+            count,
+            out,
+        );
     }
 
     fn experts(

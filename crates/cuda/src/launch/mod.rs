@@ -6,6 +6,7 @@ mod delta;
 mod experts;
 mod products;
 mod rows;
+mod strands;
 
 pub use attention::workspace_bytes;
 use bytemuck::Pod;
@@ -15,6 +16,7 @@ use forebay_program::{Operand, ParamId, Program, Rows, Value};
 use crate::Schedule;
 use crate::driver::{Function, Launch, MOST_SHARED};
 use crate::kernels::Kernels;
+use crate::params::Inspection;
 use crate::schedule::{Header, Tasks, Work};
 
 /// What a step's launches depend on, apart from what never changes.
@@ -90,6 +92,13 @@ impl<'a> Step<'a> {
             Operand::Value(value) => (self.address(value), self.program().width(value) as u32),
             Operand::Param(param) => (self.param(param), 0),
         }
+    }
+
+    /// Sets a word at `flag` if one of the step's `count` logits is not finite.
+    pub fn inspect(&self, count: usize, flag: u64) -> Launch {
+        let params = Inspection { values: self.address(self.program().logits), flag, count: count as u64 };
+        let blocks = count.div_ceil(1024).clamp(1, 8 * self.schedule.multiprocessors);
+        launch(self.kernels.inspect, [blocks, 1, 1], 256, 0, &params)
     }
 
     /// A task's launches, which run in turn. A request has none, and an `Experts` op must be of a settled bank.

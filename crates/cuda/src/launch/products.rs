@@ -13,6 +13,7 @@ pub const FEW: usize = 8;
 pub const MANY: usize = 64;
 
 const LONE_THREADS: usize = 128;
+const LINE: usize = 128;
 
 const WORD: usize = size_of::<f32>();
 
@@ -33,6 +34,12 @@ pub fn input_bytes(cols: usize, rounded: bool) -> usize {
 /// The room in which a block's eight warps stage their weights. See `Stage` in `kernels/products/integer.cuh`.
 fn staged_bytes(format: Format) -> usize {
     8 * 16 * ((format.row_bytes(CHUNK) + 35).div_ceil(16) | 1) * 16
+}
+
+/// See `Tall` in `kernels/products/tall.cuh`.
+fn tall_bytes(format: Format) -> usize {
+    let cols = if format == Format::F32 { 128 } else { 256 };
+    2 * (cols * WORD + 16 * ((format.row_bytes(cols) + 19).div_ceil(16) | 1) * 16)
 }
 
 impl Step<'_> {
@@ -58,12 +65,19 @@ impl Step<'_> {
             ((product.cols as usize).div_ceil(CHUNK), format.row_bytes(product.cols as usize));
         let lone_fits = chunks <= LONE_THREADS && (format.unit().0 == CHUNK || row_bytes.is_multiple_of(8));
         let lone_rows = LONE_THREADS / chunks;
-        // The parts, the records, and the rows with what is read before and after them.
+        // The parts, the records, and the rows with their gaps and what is read before and after them.
         let lone_shared = LONE_THREADS * WORD
-            + chunks * (RECORD + 16)
+            + (chunks * (RECORD + 16)).next_multiple_of(LINE)
             + lone_rows * row_bytes
+            + if format.row_bytes(CHUNK) == 128 { LONE_THREADS * 16 } else { 0 }
             + format.row_bytes(CHUNK)
-            + 48;
+            + LINE
+            + 32;
+        // Its lanes each go through half of a row, which takes long unless there are many.
+        let tall = tiling.tile == 1
+            && product.cols.is_multiple_of(32)
+            && (format.unit().0 == CHUNK || row_bytes.is_multiple_of(4))
+            && (rows * repeats >= 24 * processors || product.cols <= 1024);
         let (function, block_rows, split, threads, shared) = match (rounded, tiling.tile > FEW) {
             (true, true) => (kernels.integer_many, 128, 1, 256, staged_bytes(format) + MANY * (RECORD + 16)),
             (true, false) if tiling.tile == 1 && lone_shared <= MOST_SHARED && lone_fits => {
@@ -76,10 +90,11 @@ impl Step<'_> {
                 (kernels.integer_few, 128 / split, split, 256, staged_bytes(format) + 2 * 256 * 4 * WORD)
             }
             (false, true) => (kernels.float_many, 64, 1, 256, (64 + 32) * (128 + 8) * WORD),
+            (false, false) if tall => (kernels.float_tall, 16, 1, 32, tall_bytes(format)),
             (false, false) => {
-                let enough = |&split: &usize| rows * repeats >= split * 2 * processors;
+                let enough = |&split: &usize| 2 * rows * repeats >= split * processors;
                 let split = [8, 4].into_iter().find(enough).unwrap_or(2);
-                (kernels.float_few, split, split, 320, 2 * (split + 1) * (128 / split * 36) * WORD)
+                (kernels.float_few, split, split, 320, (split + 1) * (256 / split * 36) * WORD)
             }
         };
         let grid = [rows.div_ceil(block_rows), tiling.tiles, tiling.runs];

@@ -169,6 +169,9 @@ impl Step<'_> {
     }
 
     fn rows(&self, ops: &[RowOp], rows: usize, width: usize, grain: Option<usize>) -> Launch {
+        if let Some(launch) = self.frame.extent.decode.then(|| self.strands(ops, rows)).flatten() {
+            return launch;
+        }
         let few = rows < 2 * self.schedule.multiprocessors;
         let slice = grain.filter(|_| few).map_or(width, |grain| SLICE.next_multiple_of(grain).min(width));
         // A block of 1,024 needs a whole multiprocessor, and so waits for others to leave it.

@@ -98,7 +98,7 @@ pub struct Fused {
     link: Option<Value>,
 }
 
-fn common_multiple(a: usize, b: usize) -> usize {
+pub fn common_multiple(a: usize, b: usize) -> usize {
     (1..=b).map(|times| a * times).find(|multiple| multiple.is_multiple_of(b)).unwrap_or(a * b)
 }
 
@@ -122,7 +122,14 @@ impl Fused {
         let width = self.width.max(manner.width);
         let refused = self.closed || self.ops.len() == MOST_OPS || manner.rows != self.rows;
         let branches = manner.link.is_some() && self.link.is_some_and(|link| !shared.contains(&link));
-        if refused || branches || manner.crosses_rows || manner.slow || grain.unwrap_or(width) > WIDEST_WHOLE
+        // In a graph, a launch of its own is quicker than a block that goes through a wider row.
+        let widens = manner.link.is_some() && manner.width > self.width;
+        if refused
+            || branches
+            || widens
+            || manner.crosses_rows
+            || manner.slow
+            || grain.unwrap_or(width) > WIDEST_WHOLE
         {
             return false;
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use forebay_device::{Footprint, Precision, StateLayout, StepSize};
 use forebay_program::{PAGE, Program, Value};
-pub use light::{Fused, Light};
+pub use light::{Fused, Light, common_multiple};
 pub use planes::{ALIGNMENT, Cursor, Kinds, Planes};
 pub use tasks::{Tasks, Work, rounds};
 

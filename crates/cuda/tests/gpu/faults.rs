@@ -5,10 +5,12 @@ use std::sync::Mutex;
 
 use forebay_device::Precision;
 use forebay_engine::plan::Settings;
-use forebay_engine::{Engine, Error};
+use forebay_engine::{Engine, Error, Feed, Logits};
 use forebay_format::Format;
+use forebay_program::Unary;
 
 use crate::experts::bank;
+use crate::probe::Probe;
 use crate::rig::{GPU, Rig, Step, alone, each, fitting};
 
 /// Set in a process that a test has started, to the emulator's settings.
@@ -104,6 +106,29 @@ impl Scene {
 /// Faults in prefill, in graphs, and in waves between them.
 fn at_many_launches(setting: &str) -> Vec<String> {
     (1..=20).map(|launch| format!("{setting}={launch}")).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_logits_that_are_not_finite_are_an_error() {
+    let rig = Probe::rig("one infinity in many logits", |p| {
+        let (plain, huge) = (p.input(3000)?, p.drawn(1, |random| if random.bool() { 1000.0 } else { 0.0 })?);
+        let huge = p.map(huge, Unary::Exp)?;
+        [("plain", plain), ("huge", huge)].into_iter().for_each(|(name, value)| p.show(name, value));
+        Ok(())
+    });
+    let settings = fitting(&alone(&[3]), Precision::Fast);
+    let outcomes = |mut engine: Engine| -> Vec<_> {
+        let outcome = |text| {
+            let (mut sequence, tokens) = (engine.start().unwrap(), rig.text(text, 0..1 + text % 3));
+            let mut feeds = [Feed { sequence: &mut sequence, tokens: &tokens, logits: Logits::All }];
+            engine.run(&mut feeds, &mut |_, _: &[f32]| {}).map_err(|error| error.to_string())
+        };
+        (0..24).map(outcome).collect()
+    };
+    let want = outcomes(rig.on_cpu(settings));
+    assert!(want.iter().any(Result::is_ok) && want.iter().any(Result::is_err));
+    assert_eq!(outcomes(rig.on_gpu(settings, true)), want);
 }
 
 #[test]

@@ -8,13 +8,14 @@ use crate::rig::{Step, each, together};
 /// Shows ops on rows of `parts` groups of `group` entries.
 type Family = fn(&mut Probe, usize, usize) -> Built;
 
-const FAMILIES: [(&str, Family); 6] = [
+const FAMILIES: [(&str, Family); 7] = [
     ("entries", entries),
     ("moves", moves),
     ("norms", norms),
     ("mixes", mixes),
     ("windows", windows),
     ("a chain", chain),
+    ("strands", strands),
 ];
 
 fn entries(p: &mut Probe, parts: usize, group: usize) -> Built {
@@ -112,6 +113,33 @@ fn chain(p: &mut Probe, parts: usize, group: usize) -> Built {
     Ok(())
 }
 
+/// Runs of ops in which each column depends on itself or its group, with more operands than one launch fetches.
+fn strands(p: &mut Probe, parts: usize, group: usize) -> Built {
+    let width = parts * group;
+    let (x, other, single, shares) = (p.input(width)?, p.input(width)?, p.input(1)?, p.input(parts)?);
+    let (kernel, narrow, wide) = (p.constant(5 * width)?, p.constant(group)?, p.constant(width)?);
+    let rms = |group, weight| Norm { kind: NormKind::Rms, group, eps: 1e-6, weight };
+    let history = p.window(x, 8)?;
+    let y = p.conv(history, kernel, 2)?;
+    p.keep(history)?;
+    let y = p.map(y, Unary::Silu)?;
+    let y = p.norm(y, rms(group, Some(narrow)))?;
+    p.show("from a window", y);
+
+    let y = p.mul(other, single)?;
+    let y = p.mix(x, shares, parts, None).and_then(|mean| p.mix(mean, shares, 1, Some(y)))?;
+    let y = p.norm(y, rms(group, Some(wide)))?;
+    let angles = p.angles(&[1.0, 0.1], 0)?;
+    let y =
+        p.rope(y, angles, Rope { head: group, start: group - 4, pairing: Pairing::Halves, inverse: false })?;
+    p.show("from mixes", y);
+
+    let y = p.norm(other, rms(width, Some(wide)))?;
+    let y = p.add(y, x).and_then(|y| p.mul(y, narrow)).and_then(|y| p.mul(y, single))?;
+    p.show("from a whole norm", y);
+    Ok(())
+}
+
 fn check(shapes: &[[usize; 2]], steps: &[Step]) {
     let all: Vec<_> =
         shapes.iter().flat_map(|&shape| (0..FAMILIES.len()).map(move |it| (shape, it))).collect();
@@ -132,6 +160,11 @@ fn check_routers(routers: &[[usize; 3]], steps: &[Step]) {
                 let scores = p.score(logits, scoring)?;
                 p.show(format!("{scoring:?}"), scores);
                 for (name, ranks) in [("scores", scores), ("ties", tied)] {
+                    let ids = p.top_k(ranks, used)?;
+                    let weights = p.weigh(scores, ids, false, 1.0)?;
+                    p.show(format!("{scoring:?}, the best {name}"), weights);
+                }
+                for (name, ranks) in [("scores", scores), ("ties", tied)] {
                     let best = p.best_groups(ranks, Groups { count: groups, kept: groups / 2, judged_by })?;
                     let ids = p.top_k(best, used)?;
                     let weights = p.weigh(scores, ids, judged_by == 2, 2.5)?;
@@ -148,6 +181,8 @@ fn check_routers(routers: &[[usize; 3]], steps: &[Step]) {
 #[ignore = "needs a GPU"]
 fn gpu_light_ops() {
     check(&[[3, 37], [4, 8], [3, 700], [5, 411]], &together(&[[1, 0], [2, 11], [1, 1], [5, 1]]));
+    // Groups that decode sums in registers: within a warp, across warps, and with four columns in a thread.
+    check(&[[3, 32], [3, 352], [2, 1056]], &together(&[[1, 0], [9, 2], [1, 1]]));
 }
 
 #[test]
@@ -162,5 +197,6 @@ fn hardware_light_ops() {
     let steps = together(&[[1, 0], [2, 11], [1, 1], [40, 1], [1, 0]]);
     check(&[[4, 4096], [4, 2560], [64, 512], [3, 7001]], &steps);
     check(&[[4, 320]], &together(&[[300, 1], [1, 1]]));
+    check(&[[4, 4096], [48, 128], [3, 700]], &together(&[[3; 40], [1; 40], [1; 40]]));
     check_routers(&[[160, 8, 6], [256, 8, 8], [512, 2, 10]], &together(&[[1, 0], [300, 3], [1, 1]]));
 }

@@ -51,6 +51,8 @@ fn gpu_products_in_every_format() {
         let rig = Probe::rig(format.name(), |p| {
             product(p, format, whole(37), 640, false)?;
             product(p, format, whole(5), 1408, true)?;
+            product(p, format, whole(3), 768, false)?;
+            product(p, format, whole(19), 288, false)?;
             // The second run crosses into another tile of FP8 scales.
             product(p, format, Runs { offset: 3, len: 9, stride: 120, count: 2 }, 67, false)
         });
@@ -89,6 +91,7 @@ fn hardware_products_in_every_format() {
         let rig = Probe::rig(format.name(), |p| {
             product(p, format, whole(1155), 1408, false)?;
             product(p, format, whole(259), 4096, false)?;
+            product(p, format, whole(3301), 1152, false)?;
             product(p, format, whole(67), 2560, true)?;
             product(p, format, whole(24), 16_384, false)?;
             product(p, format, Runs { offset: 3, len: 131, stride: 140, count: 5 }, 643, false)?;

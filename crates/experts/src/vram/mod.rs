@@ -6,7 +6,7 @@ mod request;
 mod split;
 mod table;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forebay_device::{Accelerator, Error, Lease, VramSlot};
 use forebay_eviction::ExpertId;
@@ -72,6 +72,8 @@ pub struct Vram {
     link: Link,
     /// For short steps and for long ones, in which it shares the memory with a busy link.
     processors: [Processor; 2],
+    /// When its last wave ended.
+    computed_at: Instant,
     traffic: Traffic,
     /// Whether the device has every expert for good.
     settled: bool,
@@ -108,6 +110,7 @@ impl Vram {
             table: Table::new(cache, slots, !settings.unified),
             link: Link::new(),
             processors: [settings.threads; 2].map(Processor::new),
+            computed_at: Instant::now(),
             traffic: Traffic::default(),
             settled: false,
             rows: 0,

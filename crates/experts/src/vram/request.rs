@@ -8,6 +8,7 @@ use forebay_device::{Assignment, Error, VramAssignment, VramSlot};
 use forebay_eviction::ExpertId;
 use forebay_program::{BankId, Value};
 
+use super::split::Processor;
 use super::{Fault, HORIZON, Vram, priority, work};
 use crate::{Cache, Wave};
 
@@ -203,7 +204,7 @@ impl Vram {
             self.owed -= computed as f64;
             misses.len() - computed
         });
-        let mut left = Vec::new();
+        let (mut left, count) = (Vec::new(), misses.len());
         for (index, (id, miss)) in misses.into_iter().enumerate() {
             let (choices, pinned) = (miss.choices.len(), miss.expert.is_pinned());
             let saved = self.processor(cache, queue.bank).time(work(cache, id, choices));
@@ -227,6 +228,9 @@ impl Vram {
             self.upload(cache, id, miss.expert, slot)?;
             queue.uploaded.extend(self.assign(id, choices));
             (queue.uploaded_at, computing) = (self.link.idle_at(), computing - saved);
+        }
+        if count > 1 && left.is_empty() {
+            self.processors[usize::from(long)].forgive(&Processor::new(self.settings.threads));
         }
         Ok(left)
     }
@@ -276,7 +280,8 @@ impl Vram {
         let took = started.elapsed();
         self.traffic.cpu_time += took;
         let long = self.is_long(cache, queue.bank);
-        self.processors[usize::from(long)].learn(all, took.as_secs_f64());
+        self.processors[usize::from(long)].observe(all, took.as_secs_f64(), started - self.computed_at);
+        self.computed_at = started + took;
         Ok(())
     }
 }

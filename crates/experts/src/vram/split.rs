@@ -1,6 +1,6 @@
 //! What the link and the processor would take for a miss. Times are in seconds.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// First guesses, in bytes of weights a second for each thread: to read them, and to multiply them
 /// with one row.
@@ -11,6 +11,13 @@ const MULTIPLY_RATE: f64 = 25e9;
 const TELLING_WAVE: f64 = 5e-3;
 const LEAST_PACE: f64 = 0.05;
 const GAP_PACE: f64 = 0.25;
+
+/// Workers that have been idle for longer may be asleep, and the next wave then pays for waking them.
+const DROWSY: Duration = Duration::from_millis(2);
+
+/// What a request that it could have helped with takes off the processor's estimates. A slow spell would otherwise put it
+/// out of work for good, since only its work corrects them.
+const FORGIVENESS: f64 = 0.01;
 
 /// The size of some experts' work.
 #[derive(Clone, Copy, Default)]
@@ -48,9 +55,24 @@ impl Processor {
         self.per_byte * work.bytes + self.per_product * work.products
     }
 
+    /// Follows a request with several misses, all uploaded. `best` is as fast as it is believed to get.
+    pub fn forgive(&mut self, best: &Self) {
+        let lower = |term: f64, least: f64| (term * (1.0 - FORGIVENESS)).max(least.min(term));
+        self.per_byte = lower(self.per_byte, best.per_byte);
+        self.per_product = lower(self.per_product, best.per_product);
+    }
+
+    /// Learns from a wave that began after the processor had been `idle`. One that had to wake the workers says
+    /// nothing of a processor in regular use, unless it is long.
+    pub fn observe(&mut self, work: Work, took: f64, idle: Duration) {
+        if idle < DROWSY || took > DROWSY.as_secs_f64() / 2.0 {
+            self.learn(work, took);
+        }
+    }
+
     /// Each term takes the blame for the error by its share of the estimate. The error is bounded,
     /// so that one wave that was descheduled does not put the processor out of work.
-    pub fn learn(&mut self, work: Work, took: f64) {
+    fn learn(&mut self, work: Work, took: f64) {
         let expected = self.time(work);
         let pace = (expected / TELLING_WAVE).clamp(LEAST_PACE, 1.0);
         let error = (took / expected).clamp(0.25, 4.0).powf(pace);
@@ -147,6 +169,18 @@ mod tests {
                 assert!((learner.time(work) / truth.time(work) - 1.0).abs() < 0.1, "from {threads} threads");
             }
         }
+    }
+
+    #[test]
+    fn neither_sleeping_workers_nor_a_slow_spell_put_the_processor_out_of_work() {
+        let (best, work) = (Processor::new(16), Work::new(2 << 20, 1));
+        let (mut learner, quick) = (Processor::new(16), best.time(work));
+        (0..100).for_each(|_| learner.observe(work, 10.0 * quick, DROWSY));
+        assert_eq!(learner.time(work), quick);
+        (0..100).for_each(|_| learner.observe(work, 10.0 * quick, Duration::ZERO));
+        assert!(learner.time(work) > 9.0 * quick);
+        (0..1000).for_each(|_| learner.forgive(&best));
+        assert_eq!(learner.time(work), quick);
     }
 
     #[test]

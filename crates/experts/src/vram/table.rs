@@ -13,7 +13,7 @@ use crate::Cache;
 const DISK_COST: f32 = 32.0;
 
 /// The slots that one request may spend time on ranking. A larger table is ranked less often.
-const RANKED_AT_ONCE: usize = 1024;
+const RANKED_AT_ONCE: usize = 256;
 
 /// An expert whose loss has grown by more than this since it was ranked goes back in line. Less
 /// comes from its bank's turn drawing near.

@@ -57,6 +57,9 @@ impl DeltaNet {
         let k = net.norm(k, unit(None))?;
         let v = part(net, 2 * keys..channels)?;
 
+        // Before the recurrence, so that a device need not wait for it afterwards.
+        let gate = net.matmul(x, gate, 1, Rounding::Allowed)?;
+        let gate = net.map(gate, self.gate)?;
         let decay = self.decay(net, x, step)?;
         let beta = net.matmul(x, beta, 1, Rounding::Allowed)?;
         let beta = net.sigmoid(beta, 1.0)?;
@@ -66,8 +69,6 @@ impl DeltaNet {
         // The only norm of the model that stores its whole weight.
         let weight = net.stored("linear_attn.norm.weight", &[head], Transform::None)?;
         let y = net.rms(y, head, Some(weight))?;
-        let gate = net.matmul(x, gate, 1, Rounding::Allowed)?;
-        let gate = net.map(gate, self.gate)?;
         let y = net.mul(y, gate)?;
         net.linear(y, "linear_attn.out_proj.weight", net.hidden)
     }
