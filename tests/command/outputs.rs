@@ -6,7 +6,7 @@ use std::process::Stdio;
 use forebay_testbed::Case;
 use serde_json::Value;
 
-use crate::{Place, finish};
+use crate::{Outcome, Place, finish};
 
 #[test]
 fn logits_are_a_numpy_array_and_stats_count_the_cache() {
