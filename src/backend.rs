@@ -1,5 +1,7 @@
 //! Chooses a device and starts it. This is the one place that names a back end.
 
+pub mod survey;
+
 use std::sync::{Arc, Once};
 
 use forebay_cpu::{Cpu, Helper, Isa};
@@ -8,6 +10,7 @@ use forebay_engine::Engine;
 use forebay_engine::plan::{self, Card, Host, Memory, Plan, Settings};
 use forebay_experts::Source;
 use forebay_program::Program;
+use forebay_vulkan as vulkan;
 
 use crate::model::Workload;
 use crate::{Device, Error, Options};
@@ -19,6 +22,7 @@ const MOST_GPUS: usize = 64;
 pub(crate) enum Backend {
     Cpu,
     Cuda { gpu: Arc<Gpu>, schedule: Arc<Schedule>, graphs: bool },
+    Vulkan { gpu: Arc<vulkan::Gpu>, schedule: Arc<vulkan::Schedule>, graphs: bool },
 }
 
 /// What is to be planned, on whichever device.
@@ -69,6 +73,10 @@ impl Job<'_> {
             Device::Cuda(ordinal) => {
                 let unusable = |cause| Error::request(format!("cannot use cuda:{ordinal}: {cause}"));
                 return self.on_gpu(&Gpu::open(ordinal).map_err(unusable)?);
+            }
+            Device::Vulkan(ordinal) => {
+                let unusable = |cause| Error::request(format!("cannot use vulkan:{ordinal}: {cause}"));
+                return self.on_vulkan(vulkan::Gpu::open(ordinal).map_err(unusable)?);
             }
             Device::Auto if self.settings.ram.is_some_and(|ram| ram < forebay_cuda::DRIVER_RAM) => {
                 return self.on_cpu().inspect(|_| announce_cpu("--ram leaves no room for a GPU's driver"));
@@ -144,6 +152,27 @@ impl Job<'_> {
         let graphs = self.options.graphs.unwrap_or(true);
         Ok((plan, Backend::Cuda { gpu: gpu.clone(), schedule, graphs }))
     }
+
+    fn on_vulkan(&self, gpu: Arc<vulkan::Gpu>) -> Result<(Plan, Backend), Error> {
+        let (adapter, host) = (gpu.adapter(), self.host(|_, _, _| 0));
+        let schedule = vulkan::Schedule::new(&gpu, self.program.clone(), self.settings.precision);
+        let card = Card {
+            name: adapter.name.clone(),
+            // Kept state is found by this, and the bits depend on the driver.
+            model: format!("{}, {}", adapter.model, adapter.driver),
+            total: adapter.total,
+            available: adapter.free,
+            unified: adapter.kind != vulkan::Kind::Discrete,
+            footprint: schedule.clone(),
+        };
+        // The driver may let an integrated GPU have only a part of the RAM.
+        let reachable = (card.unified && adapter.free < host.available).then_some(adapter.free);
+        let plan = self.fit(|settings| {
+            let settings = Settings { cpu_share: Some(0.0), vram: settings.vram.or(reachable), ..settings };
+            Plan::accelerated(self.program, settings, host, card.clone())
+        })?;
+        Ok((plan, Backend::Vulkan { gpu, schedule, graphs: self.options.graphs.unwrap_or(true) }))
+    }
 }
 
 impl Backend {
@@ -172,6 +201,11 @@ impl Backend {
                     Ok(Box::new(Cuda::new(gpu, schedule, allotment, graphs, helper)?) as _)
                 };
                 Engine::load_accelerated(program, plan, source, cuda, progress)
+            }
+            Self::Vulkan { gpu, schedule, graphs } => {
+                let device =
+                    |allotment| Ok(Box::new(vulkan::Vulkan::new(gpu, schedule, allotment, graphs)?) as _);
+                Engine::load_accelerated(program, plan, source, device, progress)
             }
         }
     }

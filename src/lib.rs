@@ -1,7 +1,7 @@
 //! Runs Mixture-of-Experts language models that do not fit in memory.
 //!
-//! For one model and [`Precision`], the logits are the same bits whatever the device, the memory, the
-//! thread count or the chunk.
+//! For one model and [`Precision`], the logits are the same bits whatever the memory, the thread
+//! count or the chunk, and on the CPU and CUDA alike.
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;

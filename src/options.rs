@@ -23,7 +23,7 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The usable GPU with the most free memory. If there is none, or the weights that every token
+    /// The usable NVIDIA GPU with the most free memory. If there is none, or the weights that every token
     /// uses do not fit it, the CPU, with a warning.
     #[default]
     Auto,
@@ -31,11 +31,13 @@ pub enum Device {
     Cpu,
     /// An NVIDIA GPU, by its ordinal.
     Cuda(usize),
+    /// A GPU of any maker, by its ordinal among Vulkan's devices. Its logits differ from the others' by rounding.
+    Vulkan(usize),
 }
 
 /// Limits and choices for a loaded model. `None` leaves one to the planner.
 ///
-/// Only `precision` and `index_topk` can change the logits.
+/// Only `precision`, `index_topk` and a Vulkan `device` can change the logits.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -79,6 +81,11 @@ impl Options {
         }
         if let Some(share) = self.cpu_share.filter(|share| !(0.0..=1.0).contains(share)) {
             return Err(Error::request(format!("--cpu-share {share} is not a number from 0 to 1")));
+        }
+        if matches!(self.device, Device::Vulkan(_)) && self.cpu_share.is_some_and(|share| share > 0.0) {
+            return Err(Error::request(
+                "--cpu-share must be 0 with Vulkan, whose bits are not the CPU's; leave it out",
+            ));
         }
         let for_gpu = [
             (self.vram.is_some(), "--vram"),

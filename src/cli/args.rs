@@ -34,6 +34,12 @@ pub enum Command {
     Logits(Logits),
     /// Time prefill and decode on seeded random tokens
     Bench(Bench),
+    /// List the processor and the GPUs, with their memory and features
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -75,7 +81,7 @@ pub struct Common {
     /// Let sparse attention see N positions or entries, in place of the model's own number
     #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
     index_topk: Option<NonZeroUsize>,
-    /// Where to compute: auto, cpu or cuda:N
+    /// Where to compute: auto, cpu, cuda:N or vulkan:N
     #[arg(long, default_value = "auto", value_parser = device, help_heading = "Engine")]
     device: Device,
     /// Write statistics to FILE at exit, as JSON
@@ -90,7 +96,7 @@ pub struct Common {
     /// Page-lock at most this much RAM, staging included [default: the whole cache]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "GPU")]
     pinned: Option<u64>,
-    /// Replay decode steps as CUDA graphs [default: on]
+    /// Replay decode steps as CUDA graphs or Vulkan command buffers [default: on]
     #[arg(long, help_heading = "GPU")]
     graphs: Option<Switch>,
     /// Compute this share of the GPU's misses on the CPU, from 0 to 1 [default: by measured speeds]
@@ -224,14 +230,13 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 fn device(text: &str) -> Result<Device, &'static str> {
-    match text {
-        "auto" => Ok(Device::Auto),
-        "cpu" => Ok(Device::Cpu),
-        "cuda" => Ok(Device::Cuda(0)),
-        _ => {
-            let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-            ordinal.map(Device::Cuda).ok_or("give auto, cpu, or a GPU such as cuda:0")
-        }
+    let (driver, ordinal) = text.split_once(':').unwrap_or((text, "0"));
+    match (driver, ordinal.parse()) {
+        _ if text == "auto" => Ok(Device::Auto),
+        _ if text == "cpu" => Ok(Device::Cpu),
+        ("cuda", Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+        ("vulkan", Ok(ordinal)) => Ok(Device::Vulkan(ordinal)),
+        _ => Err("give auto, cpu, or a GPU such as cuda:0 or vulkan:0"),
     }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod console;
+mod devices;
 mod interrupt;
 mod logits;
 mod run;
@@ -65,6 +66,7 @@ pub fn main() -> ExitCode {
         Command::Plan { common, json } => plan(&common, json),
         Command::Logits(arguments) => logits::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Devices { json } => devices::run(json),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,132 @@
+//! Dispatches of matrix products.
+
+use forebay_format::{BLOCK, Format};
+use forebay_program::{Op, Value};
+
+use crate::driver::Launch;
+use crate::kernels::{Shader, THREADS, format_constants};
+use crate::model::Step;
+use crate::params::{CHUNK, Product, RECORD, WORD};
+use crate::schedule::Planes;
+
+/// The most tokens in a tile of `few.comp`.
+pub const FEW: usize = 4;
+
+/// The threads of `many.comp` are a square with this side.
+const SIDE: usize = 16;
+
+/// The size of `cols` activations, rounded or not.
+pub fn input_bytes(cols: usize, rounded: bool) -> usize {
+    if rounded { cols.div_ceil(CHUNK) * RECORD } else { cols * WORD }
+}
+
+/// A product whose tiling is yet to be chosen.
+#[derive(Clone, Copy)]
+pub struct Matrices {
+    pub format: Format,
+    pub rounded: bool,
+    pub runs: usize,
+    pub params: Product,
+}
+
+impl Step<'_> {
+    /// The params that a matrix decides.
+    pub(super) fn of_matrix(&self, planes: Planes, rows: usize, cols: usize) -> Product {
+        let [data, scales, factor] = planes.offsets.map(|offset| offset.unwrap_or(0) as u32);
+        let scale = planes.format.scale_plane().map(|plane| plane.scale).or(planes.format.factor());
+        Product {
+            codebooks: self.model.constants().address,
+            frame: self.frame().address,
+            data,
+            scales,
+            factor,
+            rows: rows as u32,
+            cols: cols as u32,
+            used: 1,
+            scale_bytes: scale.map_or(0, |scale| scale.bytes() as u32),
+            ..Product::default()
+        }
+    }
+
+    /// The tokens in a tile of `many.comp`, when a matrix has about this many.
+    pub(super) fn large_tile(&self, tokens: usize) -> usize {
+        match tokens {
+            _ if !self.model.gpu.large_tiles => 2 * SIDE,
+            ..=16 => SIDE,
+            17..=40 => 2 * SIDE,
+            _ => 4 * SIDE,
+        }
+    }
+
+    /// `tiles` tiles of up to `tile` tokens, which is 1, [`FEW`] or a [`Self::large_tile`].
+    pub(super) fn product(&self, of: Matrices, tile: usize, tiles: usize) -> Launch {
+        if tile > FEW {
+            return self.many(of, false, tile, tiles);
+        }
+        let (rows, blocks) = (of.params.rows as usize, (of.params.cols as usize).div_ceil(BLOCK));
+        let lanes = blocks.div_ceil(blocks.div_ceil(THREADS)).next_multiple_of(4);
+        // A thread with more rows has more reads in flight, and reads the activations less often.
+        let most = if of.rounded && tile == 1 { 4 } else { 2 };
+        let plenty = rows * tiles * of.runs * lanes >= most * THREADS * 2 * self.schedule.processors;
+        let own = if plenty && self.model.gpu.large_tiles { most } else { 1 };
+        let teams = THREADS / lanes.max(own * tile);
+        let whole = (of.params.cols as usize).is_multiple_of(BLOCK);
+        let constants =
+            [&format_constants(of.format)[..], &[whole.into(), of.rounded.into(), own, tile]].concat();
+        let params = Product { lanes: lanes as u32, teams: teams as u32, ..of.params };
+        Launch::new(Shader::Few.with(&constants), [rows.div_ceil(teams * own), tiles, of.runs], &params)
+    }
+
+    fn many(&self, of: Matrices, transposed: bool, tile: usize, tiles: usize) -> Launch {
+        let (rows, cols) = (of.params.rows as usize, of.params.cols as usize);
+        let groups = |own: usize| if transposed { cols } else { rows }.div_ceil(own * SIDE);
+        let plenty = groups(8) * tiles * of.runs >= self.schedule.processors;
+        let own = if plenty && self.model.gpu.large_tiles { 8 } else { 2 };
+        let whole = cols.is_multiple_of(BLOCK) && (!transposed || rows.is_multiple_of(BLOCK));
+        let tiling = [whole.into(), of.rounded.into(), own, tile / SIDE, transposed.into()];
+        let kernel = Shader::Many.with(&[format_constants(of.format), tiling].concat());
+        Launch::new(kernel, [groups(own), tiles, of.runs], &of.params)
+    }
+
+    pub(super) fn dense(&self, node: usize, rounded: Option<Value>) -> Option<Launch> {
+        let (program, node) = (&self.schedule.program, &self.schedule.program.nodes[node]);
+        let (Op::MatMul { x, weight, rows: runs, .. } | Op::Transposed { x, weight, rows: runs }) = node.op
+        else {
+            unreachable!("the task is a product")
+        };
+        let tokens = Some(self.count(program.values[x.0].rows)).filter(|&tokens| tokens > 0)?;
+        let (planes, x_run) = (
+            self.schedule.weights[weight.0].0,
+            input_bytes(program.width(x) / runs.count, rounded.is_some()),
+        );
+        let mut params = Product {
+            base: self.model.weight(weight.0).address,
+            x: self.offset(rounded.unwrap_or(x)) as u32,
+            result: self.offset(node.out) as u32,
+            first_row: runs.offset as u32,
+            run_rows: runs.stride as u32,
+            x_run: x_run as u32,
+            x_stride: (x_run * runs.count) as u32,
+            result_stride: (program.width(node.out) * WORD) as u32,
+            tokens: tokens as u32,
+            ..self.of_matrix(planes, runs.len, program.weights[weight.0].cols)
+        };
+        if let Format::Fp8Whole(_) = planes.format {
+            // `load_weight` gets the factor as f32.
+            params.scale_bytes = WORD as u32;
+        }
+        let of = Matrices { format: planes.format, rounded: rounded.is_some(), runs: runs.count, params };
+        let large = self.large_tile(tokens);
+        if let Op::Transposed { .. } = node.op {
+            return Some(self.many(of, true, large, tokens.div_ceil(large)));
+        }
+        // Large tiles pay only if there are enough of them to keep the device busy.
+        let groups = runs.len.div_ceil(2 * SIDE) * tokens.div_ceil(large) * runs.count;
+        let tile = match tokens {
+            1 => 1,
+            _ if tokens > 3 * FEW && 2 * groups >= self.schedule.processors => large,
+            _ => FEW,
+        };
+        Some(self.product(of, tile, tokens.div_ceil(tile)))
+    }
+}
