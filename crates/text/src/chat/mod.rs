@@ -111,7 +111,8 @@ impl ChatFormat {
         let mut rendered = self.render(tokenizer, messages, &options)?;
         let lasting_bytes = rendered.len() - self.fleeting(tokenizer, &rendered, &options);
         let mut in_reasoning = tokenizer.reasoning_tokens().is_some() && rendered.trim_end().ends_with(THINK);
-        let mut may_reason = !in_reasoning && options.thinking != Some(false);
+        let has_reasoned = rendered.trim_end().ends_with(END_THINK);
+        let mut may_reason = !in_reasoning && !has_reasoned && options.thinking != Some(false);
         let padded = !matches!(
             self.calls,
             Some(CallFormat::DeepSeekV4 | CallFormat::DeepSeekV32 | CallFormat::DeepSeekV31)

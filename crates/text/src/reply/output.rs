@@ -11,6 +11,8 @@ pub(super) struct Output {
     pub padded: bool,
     /// Whether a call ended the reasoning, whose closing token may then still come.
     pub interrupted: bool,
+    /// Whether the answer has any text yet.
+    pub answered: bool,
     /// How many of the next newlines are such padding.
     padding: usize,
     stops: Stops,
@@ -25,6 +27,7 @@ impl Output {
             reasoning: false,
             padded,
             interrupted: false,
+            answered: false,
             padding: 0,
             stops: Stops::new(stop),
             calls: 0,
@@ -56,6 +59,7 @@ impl Output {
         if self.reasoning {
             self.add(Part::Reasoning, text);
         } else {
+            self.answered |= !text.is_empty();
             let certain = self.stops.push(text);
             self.add(Part::Text, &certain);
         }

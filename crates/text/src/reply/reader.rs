@@ -86,7 +86,9 @@ impl State {
                     output.close_reasoning();
                     return Ok(ahead.at);
                 }
-                cursor.skip_newlines(syntax.gap)?;
+                // In any format, a blank line is no answer if only calls follow it.
+                let is_blank = !output.reasoning && !output.answered && !syntax.heads.is_empty();
+                cursor.skip_newlines(if is_blank { 2 } else { syntax.gap })?;
                 if let Some(read) = self.open_call(cursor, &syntax.heads, symbols, syntax, output)? {
                     return Ok(read);
                 }

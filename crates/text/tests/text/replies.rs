@@ -365,6 +365,8 @@ fn separators_belong_to_no_part() {
     assert_eq!(thinking(DeepSeekV4).read("\na\n</think>\nb"), sum("\na\n", "\nb", &[]));
     for format in FORMATS {
         let (call, f) = (calls(format, &["x"]), ("f", r#"{"s": "x"}"#));
+        assert_eq!(setting(format).read(format!("\n\n{call}")), sum("", "", &[f]));
+        assert_eq!(setting(format).read("\n\na"), sum("", "\n\na", &[]));
         assert_eq!(setting(format).read(format!("{call}\n\n{call}\n")), sum("", "", &[f, f]));
         assert_eq!(setting(format).read(format!("{call} Done.")), sum("", " Done.", &[f]));
     }
