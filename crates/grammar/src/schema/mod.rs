@@ -2,6 +2,7 @@
 
 mod read;
 mod size;
+mod union;
 
 use std::collections::BTreeSet;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{Budget, COMBINATIONS, DEFINITIONS, MAX_DEPTH, Schema, too_deep};
+use super::{Budget, COMBINATIONS, DEFINITIONS, MAX_DEPTH, Schema, too_deep, union};
 use crate::brief;
 
 const MAX_PROPERTIES: usize = 1000;
@@ -67,6 +67,11 @@ impl Reader<'_, '_> {
                 kept.insert(key.clone(), value);
             }
         }
+        let branches = node["oneOf"].as_array().filter(|_| !kept.contains_key("anyOf"));
+        if branches.is_some_and(|branches| union::are_apart(self.source, branches)) {
+            let branches = kept.shift_remove("oneOf");
+            kept.extend(branches.map(|branches| ("anyOf".into(), branches)));
+        }
 
         let has = |keys: &[&str]| keys.iter().filter(|&&key| kept.contains_key(key)).count();
         let shapes = has(&["properties", "required", "additionalProperties", "minProperties"]).min(1);
@@ -90,6 +95,8 @@ impl Reader<'_, '_> {
             ["null", "boolean", "integer", "number", "string", "array", "object"].iter().any(|it| name == it)
         };
         let fits = match (key, value) {
+            // Go writes an empty list so.
+            (_, Value::Null) if key != "const" => return Ok(None),
             ("$ref", Value::String(reference)) => return self.reference(reference, depth).map(Some),
             ("properties" | "patternProperties", Value::Object(map)) => {
                 if map.len() > MAX_PROPERTIES {
@@ -120,7 +127,12 @@ impl Reader<'_, '_> {
                 return Ok(None);
             }
             ("minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties", _) => {
-                value.as_u64().is_some_and(|length| length <= MAX_LENGTH)
+                // JSON does not tell 5 from 5.0.
+                match value.as_f64().filter(|it| it.fract() == 0.0 && (0.0..=MAX_LENGTH as f64).contains(it))
+                {
+                    Some(length) => return Ok(Some((length as u64).into())),
+                    None => false,
+                }
             }
             ("minimum" | "maximum" | "multipleOf", _) => value.is_number(),
             ("exclusiveMinimum" | "exclusiveMaximum", _) => value.is_number() || value.is_boolean(),
