@@ -5,7 +5,7 @@ use std::sync::Arc;
 use forebay_text::{Prompt, ReasoningTokens, Tokenizer};
 
 use crate::Error;
-use crate::matcher::Matcher;
+use crate::matcher::{Matcher, Source};
 use crate::opening::{Opened, Openings, Progress};
 
 #[derive(Clone)]
@@ -44,6 +44,25 @@ pub struct Guide {
     mask: Vec<u32>,
 }
 
+/// A guide that has taken no token, without its compiled grammar, for replies that wait their turn.
+pub struct Dormant {
+    guide: Guide,
+    source: Option<Source>,
+}
+
+impl Dormant {
+    /// Compiles the grammar again, with the stack and the memory that it took the first time.
+    pub fn wake(&self) -> Result<Guide, Error> {
+        let matcher = self.source.as_ref().map(Source::compile).transpose().map_err(Error::Reply)?;
+        Ok(Guide { matcher, ..self.guide.clone() })
+    }
+
+    /// About how much memory it holds.
+    pub fn bytes(&self) -> usize {
+        self.source.as_ref().map_or(0, Source::bytes)
+    }
+}
+
 impl Guide {
     pub(crate) fn new(rules: Rules, matcher: Option<Matcher>, prompt: Option<&Prompt>) -> Self {
         let in_reasoning = prompt.is_some_and(|prompt| prompt.in_reasoning);
@@ -55,6 +74,11 @@ impl Guide {
             progress: Progress::default(),
             mask: Vec::new(),
         }
+    }
+
+    /// Puts away a guide that has taken no token.
+    pub fn dormant(mut self) -> Dormant {
+        Dormant { source: self.matcher.take().map(|matcher| matcher.source), guide: self }
     }
 
     /// A set bit for each token that may come next, from the low bit of the first word, or `None` if all may.

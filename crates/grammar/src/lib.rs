@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use forebay_text::{CallFormat, Prompt, Tokenizer};
 use serde_json::{Value, json};
 
-pub use guide::Guide;
+pub use guide::{Dormant, Guide};
 
 use lark::Lark;
 use matcher::{Matcher, Trie};

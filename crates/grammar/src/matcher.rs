@@ -26,11 +26,18 @@ const SUBSCHEMA_BYTES: usize = 2560;
 /// What the parser remembers of a byte, and of a lexeme.
 const BYTE_BYTES: usize = 64;
 const LEXEME_BYTES: usize = 512;
-/// How much masks may add to the lexer before that is thrown away.
-const LEXER_SLACK: usize = 2 << 20;
+/// How much masks may add to the lexer before that is thrown away, beyond what a copy would take.
+const LEXER_SLACK: usize = 256 << 10;
 
 /// A vocabulary as llguidance walks it.
-pub(crate) struct Trie(ParserFactory);
+pub(crate) struct Trie(Arc<ParserFactory>);
+
+/// A grammar as text, which takes a small part of the room that it takes once compiled.
+#[derive(Clone)]
+pub(crate) struct Source {
+    factory: Arc<ParserFactory>,
+    text: Arc<str>,
+}
 
 struct Environment(TokTrie);
 
@@ -79,18 +86,31 @@ impl Trie {
             verbose_errors: false,
             ..ParserLimits::default()
         };
-        Ok(Self(factory))
+        Ok(Self(factory.into()))
     }
 
     pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
-        let source = serde_json::to_string(&grammar).map_err(|error| error.to_string())?;
+        let text = serde_json::to_string(&grammar).map_err(|error| error.to_string())?.into();
+        drop(grammar);
+        Source { factory: self.0.clone(), text }.compile()
+    }
+}
+
+impl Source {
+    pub fn bytes(&self) -> usize {
+        self.text.len()
+    }
+
+    pub fn compile(&self) -> Result<Matcher, String> {
+        let source = &*self.text;
+        let grammar = serde_json::from_str(source).map_err(|error| error.to_string())?;
         let grammar_bytes = FIXED_BYTES
             + SOURCE_BYTES * source.len()
             + RULE_BYTES * source.matches("\\n").count()
             + SUBSCHEMA_BYTES * source.matches('{').count();
-        let mut parser = self.0.create_parser(grammar).map_err(|error| reason(&error.to_string()))?;
+        let mut parser = self.factory.create_parser(grammar).map_err(|error| reason(&error.to_string()))?;
         parser.start_without_prompt();
-        let mut matcher = Matcher { parser, lean: None, grammar_bytes };
+        let mut matcher = Matcher { source: self.clone(), parser, lean: None, grammar_bytes };
         matcher.mask(&mut Vec::new()).map_err(|reason| format!("no text can begin it ({reason})"))?;
         matcher.parser.invalidate_bias_cache();
         Ok(matcher)
@@ -99,6 +119,7 @@ impl Trie {
 
 /// A grammar, and how far a reply has come in it.
 pub(crate) struct Matcher {
+    pub source: Source,
     parser: TokenParser,
     /// A copy that takes the tokens but makes no masks. In a string of bounded length, each mask adds
     /// lexer states that are never used again, and starting over from this copy sheds them.
@@ -109,6 +130,7 @@ pub(crate) struct Matcher {
 impl Clone for Matcher {
     fn clone(&self) -> Self {
         Self {
+            source: self.source.clone(),
             parser: self.parser.deep_clone(),
             lean: self.lean.as_ref().map(TokenParser::deep_clone),
             ..*self
@@ -119,7 +141,8 @@ impl Clone for Matcher {
 impl Matcher {
     /// The tokens that may follow. Stop tokens are among them if the text is complete.
     pub fn mask(&mut self, mask: &mut Vec<u32>) -> Result<(), String> {
-        if lexer_bytes(&self.parser) > LEXER_SLACK + self.lean.as_ref().map_or(0, lexer_bytes) {
+        let slack = LEXER_SLACK + self.grammar_bytes;
+        if lexer_bytes(&self.parser) > slack + self.lean.as_ref().map_or(0, lexer_bytes) {
             match &self.lean {
                 Some(lean) => self.parser = lean.deep_clone(),
                 None => self.lean = Some(self.parser.deep_clone()),
@@ -144,7 +167,8 @@ impl Matcher {
 
     /// What it would be after `bytes`. The two share their lexer's tables.
     pub fn after(&self, bytes: &[u8]) -> Result<Self, String> {
-        let mut after = Self { parser: self.parser.clone(), lean: None, ..*self };
+        let mut after =
+            Self { source: self.source.clone(), parser: self.parser.clone(), lean: None, ..*self };
         after.push_bytes(bytes).map(|()| after)
     }
 

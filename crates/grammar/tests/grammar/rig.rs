@@ -107,7 +107,8 @@ impl Rig {
     }
 
     pub fn guide(&self, start: Start, demands: Demands) -> Result<Option<Guide>, Error> {
-        self.compiler.guide(&self.tokenizer, Some(&self.prompt(start)), demands)
+        let guide = self.compiler.guide(&self.tokenizer, Some(&self.prompt(start)), demands)?;
+        Ok(guide.map(|guide| guide.dormant().wake().unwrap()))
     }
 
     pub fn allowed(&self, guide: &mut Guide) -> Vec<u32> {

@@ -14,6 +14,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use axum::Router;
 use axum::http::HeaderMap;
 use axum::routing::{get, post};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::http::Error;
@@ -37,6 +38,11 @@ pub fn error_shape(path: &str, headers: &HeaderMap) -> fn(&Error) -> Value {
     } else {
         openai::error
     }
+}
+
+/// Whether a call's arguments are whole. A `Value` could not hold all that JSON allows, such as 1e999.
+fn is_object(text: &str) -> bool {
+    text.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok()
 }
 
 /// A new id, such as `call_` and 24 letters and digits. It is unique, but no secret.

@@ -74,15 +74,20 @@ impl Exchange {
 
     /// The answer as one JSON value.
     pub fn json(self, value: &impl Serialize) -> Result<Response, Error> {
+        let text = serde_json::to_string(value).map_err(|cause| Failure::Internal(cause.to_string()))?;
+        Ok(self.json_text(text))
+    }
+
+    /// The same, from its text.
+    pub fn json_text(self, text: String) -> Response {
         /// Holds the room of gathered replies until the connection has taken their last byte.
-        struct Answer(Vec<u8>, #[expect(dead_code, reason = "it is held to be dropped")] Arc<Record>);
+        struct Answer(String, #[expect(dead_code, reason = "it is held to be dropped")] Arc<Record>);
         impl AsRef<[u8]> for Answer {
             fn as_ref(&self) -> &[u8] {
-                &self.0
+                self.0.as_bytes()
             }
         }
-        let text = serde_json::to_vec(value).map_err(|cause| Failure::Internal(cause.to_string()))?;
         let body = Bytes::from_owner(Answer(text, self.record));
-        Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
+        ([(CONTENT_TYPE, "application/json")], body).into_response()
     }
 }

@@ -41,22 +41,21 @@ pub struct Model {
 /// The most memory that the service holds, beside the tokenizer and the requests as they came.
 pub fn memory_bound(vocab: usize, context: usize, running: usize, waiting: usize) -> u64 {
     let [vocab64, context64, running, waiting] = [vocab, context, running, waiting].map(|n| n as u64);
-    // A prompt's ids, and the allowances of its claims: for events, for its settings and for its reply.
-    let each = 4 * context64 + 3 * pool::ALLOWANCE as u64;
+    // A prompt's ids, and the allowances of its claims: for events and for its settings.
+    let each = 4 * context64 + 2 * pool::ALLOWANCE as u64;
     // The penalties count each distinct token of a reply, in a list that doubles.
     let counts = 24 * context64.min(vocab64);
     Scratch::memory_bound(vocab)
         + forebay_grammar::memory_bound(vocab)
         + prompt::memory_bound(context).max(forebay_grammar::COMPILE_BYTES)
         + pool::SIZE as u64
-        + running.saturating_mul(each + counts)
+        + running.saturating_mul(each + counts + pool::GRAMMAR_ALLOWANCE as u64)
         + waiting.saturating_mul(each)
 }
 
 pub struct Service {
     shared: Arc<Shared>,
     queue: Arc<dyn Queue>,
-    worker: Worker,
 }
 
 /// What preparation and the writers have in common.
@@ -66,14 +65,15 @@ struct Shared {
     scratch: Mutex<Scratch>,
     compiler: Compiler,
     pool: Pool,
+    worker: Worker,
 }
 
 impl Service {
     pub fn new(model: Model, queue: Arc<dyn Queue>) -> Self {
         let compiler =
             Compiler::new(model.format.as_ref().ok().and_then(ChatFormat::call_format), model.vocab);
-        let shared = Shared { model, compiler, scratch: Mutex::default(), pool: Pool::default() };
-        Self { shared: Arc::new(shared), queue, worker: Worker::new() }
+        let (scratch, pool, worker) = (Mutex::default(), Pool::default(), Worker::new());
+        Self { shared: Arc::new(Shared { model, compiler, scratch, pool, worker }), queue }
     }
 
     pub fn name(&self) -> &str {
@@ -91,7 +91,7 @@ impl Service {
     /// Prepares a request and queues it. Every refusal comes here, before any event.
     pub async fn submit(&self, request: Request) -> Result<Replies, Failure> {
         let shared = self.shared.clone();
-        let (job, replies) = self.worker.run(move || prepare::job(&shared, request)).await?;
+        let (job, replies) = self.shared.worker.run(move || prepare::job(&shared, request)).await?;
         self.queue.submit(job).map_err(Failure::Busy)?;
         Ok(replies)
     }
@@ -99,7 +99,7 @@ impl Service {
     /// The length of a prompt, whether or not it fits the context, unless it is too large to encode.
     pub async fn count(&self, input: Input) -> Result<usize, Failure> {
         let shared = self.shared.clone();
-        self.worker.run(move || Ok(prompt::encode(&shared.model, &input)?.ids().len())).await
+        self.shared.worker.run(move || Ok(prompt::encode(&shared.model, &input)?.ids().len())).await
     }
 }
 

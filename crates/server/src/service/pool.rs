@@ -11,6 +11,8 @@ pub const SIZE: usize = 32 << 20;
 pub const RESERVE: usize = 8 << 20;
 /// What a claim may hold whatever the others do.
 pub const ALLOWANCE: usize = 32 << 10;
+/// The same for the compiled grammar of a reply that has started. A usual one needs no more.
+pub const GRAMMAR_ALLOWANCE: usize = 2 << 20;
 
 #[derive(Clone, Default)]
 pub struct Pool(Arc<AtomicUsize>);
@@ -19,12 +21,18 @@ pub struct Pool(Arc<AtomicUsize>);
 pub struct Claim {
     pool: Pool,
     bytes: usize,
+    allowance: usize,
 }
 
 impl Pool {
     pub fn claim(&self, bytes: usize) -> Result<Claim, Failure> {
-        let mut claim = Claim { pool: self.clone(), bytes: 0 };
+        let mut claim = Claim { pool: self.clone(), bytes: 0, allowance: ALLOWANCE };
         if claim.resize_within(bytes, SIZE - RESERVE) { Ok(claim) } else { Err(Failure::Crowded) }
+    }
+
+    /// An empty claim for a reply that has started. The plan has its allowance only for those.
+    pub fn claim_for_grammar(&self) -> Claim {
+        Claim { pool: self.clone(), bytes: 0, allowance: GRAMMAR_ALLOWANCE }
     }
 }
 
@@ -39,7 +47,7 @@ impl Claim {
     }
 
     fn resize_within(&mut self, bytes: usize, size: usize) -> bool {
-        let (old, new) = (self.bytes.saturating_sub(ALLOWANCE), bytes.saturating_sub(ALLOWANCE));
+        let (old, new) = (self.bytes.saturating_sub(self.allowance), bytes.saturating_sub(self.allowance));
         let change = |used: usize| (used - old).checked_add(new).filter(|&used| used <= size);
         let fits =
             old == new || self.pool.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change).is_ok();

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use forebay_grammar::{Calls, Demands, Guide};
+use forebay_grammar::{Calls, Demands, Dormant, Guide};
 use forebay_sampling::{Adjustments, Preferences, Sampler, Settings};
 use forebay_scheduler::Job;
-use forebay_text::{CallFormat, ReplyParser};
+use forebay_text::{CallFormat, ReplyParser, Role};
 use serde_json::json;
 
 use super::prompt::{self, Encoded};
@@ -34,15 +34,19 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
     }
     let sampler = sampler(model, &request.sampling, ids)?;
 
-    let guide = guide(shared, &request, &encoded)?;
+    let guide = guide(shared, &request, &encoded)?.map(Guide::dormant);
 
-    let mut kept = size_of_val(&request.sampling.logit_bias[..]);
+    let mut kept = size_of_val(&request.sampling.logit_bias[..]) + guide.as_ref().map_or(0, Dormant::bytes);
     kept += request.stop.iter().map(|stop| STOP_BYTES * stop.len()).sum::<usize>();
     if request.sampling.repetition_penalty.is_some() {
         kept += size_of::<u32>() * ids.len().min(model.vocab);
     }
     if calls.is_some_and(|calls| calls.tags().parameters.is_some()) {
-        tools.iter().for_each(|it| prompt::visit_json(it, &mut |text| kept += JSON_ITEM_BYTES + text.len()));
+        for function in tools.iter().map(|tool| &tool["function"]) {
+            for part in [&function["name"], &function["parameters"]] {
+                prompt::visit_json(part, &mut |text| kept += JSON_ITEM_BYTES + text.len());
+            }
+        }
     }
     let claim = shared.pool.claim(kept)?;
 
@@ -57,17 +61,17 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
         shared: shared.clone(),
         mailbox,
         prompt_tokens: ids.len(),
-        max_tokens: request.max_tokens.unwrap_or(usize::MAX),
+        // Clients take prompt and reply together to fit the context. A full one still gives its next token.
+        max_tokens: request.max_tokens.unwrap_or(usize::MAX).min((context - ids.len()).max(1)),
+        guide: guide.map(Arc::new),
         ignore_eos: request.ignore_eos,
         logprobs: request.logprobs,
         _claim: claim,
     });
-    let writer = |choice| -> Result<Box<dyn forebay_scheduler::Writer>, Failure> {
-        let claim = shared.pool.claim(guide.as_ref().map_or(0, Guide::bytes))?;
-        let guide = guide.clone().map(|guide| (guide, claim));
-        Ok(Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), guide, parser.clone())))
+    let writer = |choice| -> Box<dyn forebay_scheduler::Writer> {
+        Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), parser.clone()))
     };
-    let writers = (0..request.choices).map(writer).collect::<Result<_, _>>()?;
+    let writers = (0..request.choices).map(writer).collect();
     Ok((Job { prompt: ids.into(), lasting, writers }, replies))
 }
 
@@ -81,7 +85,8 @@ fn guide(shared: &Shared, request: &Request, encoded: &Encoded) -> Result<Option
     let (mut demands, mut prompt) =
         (Demands { tools: &[], calls: Calls::Auto, parallel: true, answer }, None);
     if let (Input::Chat(chat), Encoded::Chat(encoded)) = (&request.input, encoded) {
-        if chat.options.continue_last && answer.is_some() {
+        let last = chat.messages.last().filter(|it| it.role == Role::Assistant && it.tool_calls.is_empty());
+        if chat.options.continue_last && last.is_some_and(|it| !it.content.is_empty()) && answer.is_some() {
             let message =
                 "a format cannot be enforced on an answer that has begun; end with a user's message";
             return Err(invalid("messages", message));

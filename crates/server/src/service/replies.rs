@@ -27,6 +27,8 @@ pub(super) struct Mailbox {
 struct Backlog {
     events: VecDeque<(usize, Event)>,
     claim: Claim,
+    /// Whether they were dropped for want of room that other requests held.
+    crowded: bool,
 }
 
 /// The replies to one request. Dropping it abandons them.
@@ -42,7 +44,9 @@ impl Mailbox {
         let mut backlog = lock(&self.backlog);
         for event in events {
             let bytes = backlog.claim.bytes() + weight(&event);
-            if self.is_abandoned() || bytes > MAX_BACKLOG || !backlog.claim.resize(bytes) {
+            let may_grow = !self.is_abandoned() && bytes <= MAX_BACKLOG;
+            if !may_grow || !backlog.claim.resize(bytes) {
+                backlog.crowded |= may_grow;
                 self.abandon(&mut backlog);
                 break;
             }
@@ -66,7 +70,7 @@ impl Mailbox {
 impl Replies {
     pub(super) fn new(prompt_tokens: usize, choices: usize, claim: Claim) -> (Self, Arc<Mailbox>) {
         let mailbox = Arc::new(Mailbox {
-            backlog: Mutex::new(Backlog { events: VecDeque::new(), claim }),
+            backlog: Mutex::new(Backlog { events: VecDeque::new(), claim, crowded: false }),
             arrived: Notify::new(),
             abandoned: AtomicBool::new(false),
         });
@@ -88,11 +92,14 @@ impl Replies {
 
     fn take(&self, open: usize) -> Option<(usize, Event)> {
         let mut backlog = lock(&self.mailbox.backlog);
+        if backlog.crowded {
+            return Some((open, Event::Failed(Failure::Crowded)));
+        }
         if self.mailbox.is_abandoned() {
             let message = "the reply was dropped because it was not read; read it as it comes".into();
             return Some((open, Event::Failed(Failure::Invalid { field: None, message })));
         }
-        let Backlog { events, claim } = &mut *backlog;
+        let Backlog { events, claim, .. } = &mut *backlog;
         let (choice, event) = events.pop_front()?;
         claim.resize(claim.bytes() - weight(&event));
         if events.len() < events.capacity() / 4 {

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::*;
 use crate::request::{Chat, Event, Finish, Format, Sampling, ToolChoice};
 
-const CONTEXT: usize = 2000;
+const CONTEXT: usize = 10_000;
 
 #[derive(Default)]
 struct Held(Mutex<Vec<Job>>);
@@ -180,13 +180,63 @@ async fn a_full_pool_turns_away_only_what_needs_it() {
 }
 
 #[tokio::test]
+async fn usual_grammars_need_nothing_of_the_pool() {
+    let rig = Rig::new();
+    let _everything = rig.0.shared.pool.claim(pool::SIZE - pool::RESERVE + pool::ALLOWANCE).unwrap();
+    let mut reserve = rig.0.shared.pool.claim(0).unwrap();
+    assert!(reserve.resize(pool::RESERVE + pool::ALLOWANCE));
+    let properties = json!({"a": {"type": "string", "maxLength": 2000}, "b": {"type": "integer"}});
+    let schema = json!({"type": "object", "properties": properties, "required": ["a"]});
+    let asked = Request { choices: 128, format: Format::JsonSchema(schema), ..raw() };
+    let (mut job, mut replies) = rig.submit(asked).await.unwrap();
+    let text = format!("{{\"a\": \"{}\"}}", "x".repeat(100));
+    rig.say(&mut job, &format!("{text} and more"));
+    let mut said = String::new();
+    for (_, event) in events(&mut replies) {
+        match event {
+            Event::Text(text) => said += &text,
+            other => assert!(matches!(other, Event::End { finish: Finish::Stop, .. }), "{other:?}"),
+        }
+    }
+    assert_eq!(said, text);
+
+    // Unread events do need it, and a client that lacks it only because of others may try again.
+    let (mut job, mut replies) = rig.submit(raw()).await.unwrap();
+    rig.say(&mut job, &"x".repeat(1000));
+    assert_eq!(events(&mut replies), [(0, Event::Failed(Failure::Crowded))]);
+}
+
+#[tokio::test]
+async fn prompt_and_reply_together_fit_the_context() {
+    let rig = Rig::new();
+    for (prompt, tokens) in [(CONTEXT - 3, 3), (CONTEXT, 1)] {
+        let asked = Request { max_tokens: Some(32_000), ..request(Input::Tokens(vec![1; prompt])) };
+        let (mut job, mut replies) = rig.submit(asked).await.unwrap();
+        rig.say(&mut job, "xxxxxx");
+        let end = Event::End { finish: Finish::Length, tokens, reasoning_tokens: 0 };
+        assert_eq!(events(&mut replies).last(), Some(&(0, end)));
+    }
+}
+
+#[tokio::test]
+async fn a_format_binds_from_the_start_of_an_answer_that_has_not_begun() {
+    let rig = Rig::new();
+    let options = ChatOptions { continue_last: true, ..ChatOptions::default() };
+    let asked = Request { format: Format::JsonObject, ..chat("Hi", options, ToolChoice::Auto) };
+    let (mut job, mut replies) = rig.submit(asked).await.unwrap();
+    // The prompt has closed the reasoning, so the model cannot escape into more.
+    rig.say(&mut job, "<think>hm");
+    assert!(!events(&mut replies).iter().any(|(_, event)| matches!(event, Event::Reasoning(_))));
+}
+
+#[tokio::test]
 async fn a_prompt_is_measured_against_the_context() {
     let rig = Rig::new();
     let ids = |len| request(Input::Tokens(vec![1; len]));
     assert!(rig.submit(Request { max_tokens: Some(32_000), ..ids(CONTEXT) }).await.is_ok());
     let beyond = Failure::Context { tokens: CONTEXT + 1, context: CONTEXT };
     assert_eq!(rig.submit(ids(CONTEXT + 1)).await.err(), Some(beyond));
-    assert_eq!(rig.0.count(Input::Text("xy ".repeat(1000))).await, Ok(3000));
+    assert_eq!(rig.0.count(Input::Text("xy ".repeat(4000))).await, Ok(12_000));
 
     let huge = "xy ".repeat(1 << 20);
     for asked in [chat(&huge, ChatOptions::default(), ToolChoice::Auto), request(Input::Text(huge.clone()))] {

@@ -37,6 +37,20 @@ impl Worker {
         let (sender, result) = oneshot::channel();
         // If either send fails, nobody is left to tell, or `result` says so.
         drop(self.tasks.send(Box::new(move || drop((sender.send(work()), turn)))));
-        result.await.unwrap_or_else(|_| Err(Failure::Internal("preparing the request failed".into())))
+        result.await.unwrap_or_else(|_| Err(lost()))
     }
+
+    /// For the engine's thread. It goes before the requests that wait, so it waits for one task at most.
+    pub fn run_next<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (sender, result) = mpsc::channel();
+        drop(self.tasks.send(Box::new(move || drop(sender.send(work())))));
+        result.recv().unwrap_or_else(|_| Err(lost()))
+    }
+}
+
+fn lost() -> Failure {
+    Failure::Internal("preparing the request failed".into())
 }

@@ -3,12 +3,12 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use forebay_grammar::Guide;
+use forebay_grammar::{Dormant, Guide};
 use forebay_sampling::{Logprobs, Sampler};
 use forebay_scheduler::{Cut, Refusal};
 use forebay_text::{Part, ReplyParser};
 
-use super::pool::Claim;
+use super::pool::{self, Claim};
 use super::replies::Mailbox;
 use super::{Shared, lock, refusal};
 use crate::request::{Event, Failure, Finish, Logprob, TokenLogprobs};
@@ -19,9 +19,11 @@ pub struct Order {
     pub mailbox: Arc<Mailbox>,
     pub prompt_tokens: usize,
     pub max_tokens: usize,
+    /// Each reply compiles its own when it starts, so that those that wait take little memory.
+    pub guide: Option<Arc<Dormant>>,
     pub ignore_eos: bool,
     pub logprobs: Option<usize>,
-    /// For what the samplers and parsers keep of the request.
+    /// For what the grammar's source, the samplers and the parsers keep of the request.
     pub _claim: Claim,
 }
 
@@ -44,18 +46,12 @@ enum Step {
 }
 
 impl Writer {
-    pub fn new(
-        order: Arc<Order>,
-        choice: usize,
-        sampler: Sampler,
-        guide: Option<(Guide, Claim)>,
-        parser: ReplyParser,
-    ) -> Self {
+    pub fn new(order: Arc<Order>, choice: usize, sampler: Sampler, parser: ReplyParser) -> Self {
         Self {
             order,
             choice,
             sampler,
-            guide,
+            guide: None,
             parser,
             tokens: 0,
             reasoning_tokens: 0,
@@ -69,6 +65,11 @@ impl Writer {
         if self.order.max_tokens == 0 {
             return Ok(Step::End(Finish::Length));
         }
+        if let Some(dormant) = self.order.guide.as_ref().filter(|_| self.guide.is_none()).cloned() {
+            let Shared { worker, pool, .. } = &*self.order.shared;
+            let guide = worker.run_next(move || dormant.wake().map_err(refusal))?;
+            self.guide = Some((guide, pool.claim_for_grammar()));
+        }
         let token = self.choose(logits)?;
         self.tokens += 1;
 
@@ -78,7 +79,12 @@ impl Writer {
             self.parser.push(tokenizer, token, &mut self.parts);
             if let Some((guide, claim)) = &mut self.guide {
                 guide.push(tokenizer, token).map_err(refusal)?;
-                if !claim.resize(guide.bytes()) {
+                let bytes = guide.bytes();
+                if bytes > pool::GRAMMAR_ALLOWANCE + pool::SIZE {
+                    let reason = "it has outgrown its memory, as a long string with a `maxLength` does";
+                    return Err(refusal(forebay_grammar::Error::Reply(reason.into())));
+                }
+                if !claim.resize(bytes) {
                     return Err(Failure::Crowded);
                 }
             }

@@ -193,6 +193,20 @@ fn constraints_and_sampling_fields_are_obeyed() {
 }
 
 #[test]
+fn a_whole_answer_spells_numbers_as_the_model_did() {
+    let numbers = "[123456789012345678901234567890, 1.10, 1e999]";
+    let server = Server::start(json!([{"reply": calls(&[("other", numbers)]).replace("true", "false")}]));
+    let body = server.post(PATH, &ask(json!({"tools": tools()}))).body;
+    assert!(
+        body.contains(&format!(r#""input":{{"input": {numbers}}}}}],"stop_reason":"tool_use""#)),
+        "{body}"
+    );
+    let tools = json!([{"type": "function", "name": "other"}]);
+    let response = server.post("/v1/responses", &json!({"input": "Hello", "tools": tools})).json(200);
+    assert_eq!(response["output"][0]["status"], "completed");
+}
+
+#[test]
 fn each_limit_has_its_stop_reason() {
     let reply = calls(&[("run", "a long value")]);
     let server = Server::start(json!([{"reply": reply}]));

@@ -28,6 +28,7 @@ struct Block {
 }
 
 impl Block {
+    /// A call's input is left empty, as when its stream starts.
     fn json(&self) -> Value {
         let text = &self.text;
         match &self.kind {
@@ -37,8 +38,15 @@ impl Block {
             }
             Kind::Text => json!({"type": "text", "text": text}),
             Kind::ToolUse { id, name } => {
-                json!({"type": "tool_use", "id": id, "name": name, "input": partial::object(text)})
+                json!({"type": "tool_use", "id": id, "name": name, "input": {}})
             }
+        }
+    }
+
+    fn whole(&self) -> String {
+        match self.kind {
+            Kind::ToolUse { .. } => with_member(self.json(), "input", &partial::object(&self.text)),
+            _ => self.json().to_string(),
         }
     }
 
@@ -86,13 +94,20 @@ impl Writer {
         }
     }
 
-    pub fn message(&self) -> Value {
+    /// The answer as JSON text.
+    pub fn whole(&self) -> String {
+        let blocks: Vec<_> = self.blocks.iter().map(Block::whole).collect();
+        with_member(self.message(), "content", &format!("[{}]", blocks.join(",")))
+    }
+
+    /// Without its content.
+    fn message(&self) -> Value {
         json!({
             "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": self.blocks.iter().map(Block::json).collect::<Value>(),
+            "content": [],
             "stop_reason": self.stop_reason,
             "stop_sequence": self.stop_sequence,
             "usage": self.usage,
@@ -173,6 +188,15 @@ impl Writer {
     fn send_delta(&self, delta: Value, out: &mut Out) {
         send(json!({"type": "content_block_delta", "index": self.blocks.len() - 1, "delta": delta}), out);
     }
+}
+
+/// Writes an object with this JSON text as one member's value. A `Value` would round its numbers.
+fn with_member(object: Value, key: &str, json: &str) -> String {
+    let members = object.as_object().into_iter().flatten().map(|(name, value)| match name == key {
+        true => format!("\"{name}\":{json}"),
+        false => format!("\"{name}\":{value}"),
+    });
+    format!("{{{}}}", members.collect::<Vec<_>>().join(","))
 }
 
 fn send(event: Value, out: &mut Out) {

@@ -1,9 +1,10 @@
 //! A call's `input` must be an object, even if the reply ended inside it.
 
-use serde_json::{Map, Value};
+use crate::api::is_object;
 
 /// The whole values in the beginning of a JSON object, as Anthropic's SDK reads them from a stream.
-pub fn object(text: &str) -> Map<String, Value> {
+/// They keep their spelling, and so every digit.
+pub fn object(text: &str) -> String {
     let mut closers = Vec::new();
     // Where the last member or element began.
     let mut boundary = 0;
@@ -23,8 +24,8 @@ pub fn object(text: &str) -> Map<String, Value> {
         }
     }
     let closers: String = closers.iter().rev().collect();
-    let closed = |text| serde_json::from_str(&format!("{text}{closers}"));
-    closed(text).or_else(|_| closed(&text[..boundary])).unwrap_or_default()
+    let closed = |text| Some(format!("{text}{closers}")).filter(|text| is_object(text));
+    closed(text).or_else(|| closed(&text[..boundary])).unwrap_or_else(|| "{}".into())
 }
 
 #[cfg(test)]
@@ -36,7 +37,7 @@ mod tests {
         let whole = r#"{"a": "x\",}é", "b": [1, {"c": true}], "d": "\\"}"#;
         let mut seen: Vec<_> = (0..=whole.len())
             .filter_map(|end| whole.get(..end))
-            .map(|text| Value::from(object(text)).to_string())
+            .map(|text| serde_json::from_str::<serde_json::Value>(&object(text)).unwrap().to_string())
             .collect();
         seen.dedup();
         let expected = [

@@ -54,6 +54,7 @@ fn refuse_unsupported(body: &Fields) -> Result<(), Failure> {
         }
     }
     body.flag("store")?;
+    body.optional::<Fields>("metadata")?;
     body.items("modalities")?
         .find(|kind| kind.value != "text")
         .map_or(Ok(()), |it| Err(it.invalid(ONLY_TEXT)))

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::tools::{CUSTOM_INPUT, Name, Names};
 use super::wire::{Body, Call, Echo, Item, Part, Payload, Place, Response, Status, StreamEvent};
-use crate::api::{id, now};
+use crate::api::{id, is_object, now};
 use crate::http::{Encoder, Error, Events};
 use crate::request::{Event, Finish, TokenLogprobs};
 
@@ -152,18 +152,17 @@ impl Writer {
     fn end_item(&mut self, status: Status, out: &mut Out) {
         let Some(item) = self.items.last_mut() else { return };
         item.status = status;
-        if let Body::FunctionCall { arguments: text, .. } | Body::CustomToolCall { input: text, .. } =
-            &item.body
-        {
-            match (serde_json::from_str::<Map<String, Value>>(text), &mut item.body) {
-                (Err(_), _) => item.status = Status::Incomplete,
-                (Ok(mut arguments), Body::CustomToolCall { input, .. }) => {
+        match &mut item.body {
+            Body::FunctionCall { arguments, .. } if !is_object(arguments) => item.status = Status::Incomplete,
+            Body::CustomToolCall { input, .. } => match serde_json::from_str::<Map<String, Value>>(input) {
+                Ok(mut arguments) => {
                     if let Some(Value::String(text)) = arguments.remove(CUSTOM_INPUT) {
                         *input = text;
                     }
                 }
-                _ => {}
-            }
+                Err(_) => item.status = Status::Incomplete,
+            },
+            _ => {}
         }
 
         let item = &self.items[self.items.len() - 1];
