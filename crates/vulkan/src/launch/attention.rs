@@ -10,8 +10,6 @@ use crate::kernels::Shader;
 use crate::model::Step;
 use crate::params::WORD;
 
-const MOST_WORKSPACE: usize = 64 << 20;
-
 /// The heads of a workgroup.
 const NARROW: usize = 8;
 const WIDE: usize = 32;
@@ -52,15 +50,17 @@ fn most_entries(program: &Program, op: Select, reach: usize) -> usize {
 
 /// The workspace that an op may use in steps up to a size.
 fn op_workspace(schedule: &Schedule, op: &Op, size: StepSize) -> usize {
+    // It shares one allocation with the step's values.
+    let most = schedule.most_allocated / 64;
     match *op {
         Op::Attend(ref op) => {
             let ([running, span], lines) =
                 (line_bytes(op), size.rows.min(most_rows_apart(schedule, op)) * op.heads);
-            (lines * (running + most_spans(&schedule.program, op, size.context) * span)).min(MOST_WORKSPACE)
+            (lines * (running + most_spans(&schedule.program, op, size.context) * span)).min(most)
         }
         Op::Select(op) => {
             let row = most_entries(&schedule.program, op, size.context) * WORD;
-            (size.rows * row).min(MOST_WORKSPACE).max(row)
+            (size.rows * row).min(most).max(row)
         }
         _ => 0,
     }

@@ -41,7 +41,7 @@ pub struct Schedule {
     pub(crate) program: Arc<Program>,
     pub(crate) layout: StateLayout,
     pub(crate) processors: usize,
-    most_allocated: usize,
+    pub(crate) most_allocated: usize,
     total: usize,
     /// For any step, and for steps with one row from each sequence.
     lists: [Tasks; 2],

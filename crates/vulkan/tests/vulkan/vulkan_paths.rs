@@ -3,7 +3,7 @@
 use forebay_device::{Footprint, Precision};
 use forebay_engine::plan::Settings;
 use forebay_format::Format;
-use forebay_program::{Attend, Rounding, Runs, Source};
+use forebay_program::{Attend, Rounding, Runs, Select, Selection, Source};
 use forebay_testbed::Case;
 use forebay_vulkan::{Schedule, Trial};
 
@@ -41,6 +41,24 @@ fn in_many_small_allocations() {
     let slot = Schedule::new(&rig.gpu, rig.program.clone(), Precision::Fast).slot();
     let trial = Trial { most_allocated: Some(7 * slot), ..Trial::default() };
     check(trial, [rig], &steps, &[None, Some(20)]);
+}
+
+/// The workspace holds three of the four spans, and the scores of fewer rows than a step has.
+#[test]
+#[ignore = "needs Vulkan"]
+fn attention_in_passes() {
+    let rig = Probe::rig("passes", |p| {
+        let (queries, keys, index) = (p.input(8 * 128)?, p.input(128)?, p.input(4)?);
+        let (log, keys, weights) = (p.store(keys, 1)?, p.store(index, 1)?, p.constant(1)?.into());
+        let ids = p.select(Select { queries: index, weights, keys, count: 230 })?;
+        let sources =
+            vec![Source::Log { keys: log, values: log, selection: Some(Selection { ids, block: 1 }) }];
+        let attend =
+            Attend { queries, heads: 8, kv_heads: 1, value_width: 128, scale: 0.2, sinks: None, sources };
+        p.attend(attend).map(|y| p.show("attention", y))
+    });
+    let trial = Trial { most_allocated: Some(1 << 20), ..Trial::default() };
+    check(trial, [rig], &alone(&[&[20; 13][..], &[1, 1]].concat()), &[None]);
 }
 
 /// On a GPU, this repeats the usual path.
