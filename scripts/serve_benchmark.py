@@ -5,12 +5,14 @@
 
 Each request has 512 tokens of synthetic text and gets 128. Every run starts a server anew, and has prompts
 of its own. Runs alternate between the servers, and each figure is a median. Keep the machine otherwise idle.
+One stream's decode rate is also taken with a client that does no work, since guidellm needs a part of a core.
 """
 
 import argparse
 import http.client
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -22,9 +24,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-PROMPT, REPLY, SLOTS = 512, 128, 8
+PROMPT, SHORT_PROMPT, REPLY, SLOTS = 512, 32, 128, 8
 # For each number of clients, the requests in a run.
 LOADS = {1: 3, 8: 16}
+LIGHT = os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1", "GUIDELLM__LOGGING__CONSOLE_LOG_LEVEL": "ERROR"}
 
 
 @dataclass
@@ -70,12 +73,14 @@ def load(arguments: argparse.Namespace, port: int, clients: int, seed: int) -> R
             "profile": f"kind=concurrent,streams={clients}",
             "constraint": f"kind=max_requests,count={LOADS[clients]}",
             "data": f"kind=synthetic_text,prompt_tokens={PROMPT},output_tokens={REPLY}",
+            # Without a count, it goes on making prompts during the run, on a core of its own.
+            "data-loader": f"kind=pytorch,samples={LOADS[clients]}",
             "tokenizer": f"kind=huggingface_auto,model={arguments.tokenizer}",
             "seed": f"kind=static,value={seed}",
             "output": f"kind=json,path={report}",
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
-        subprocess.run([arguments.guidellm, "run", "--disable-console", *flags], check=True)
+        subprocess.run([arguments.guidellm, "run", "--disable-console", *flags], check=True, env=LIGHT)
         done = json.loads(report.read_text())["benchmarks"][0]["requests"]["successful"]
     if [request["output_tokens"] for request in done] != [REPLY] * LOADS[clients]:
         sys.exit("some requests failed or ended early")
@@ -84,11 +89,21 @@ def load(arguments: argparse.Namespace, port: int, clients: int, seed: int) -> R
     return Result(tokens / seconds, 1000 / median(it["inter_token_latency_ms"] for it in done))
 
 
+def stream(port: int, seed: int) -> float:
+    prompt = random.Random(seed).choices(range(1000), k=SHORT_PROMPT)
+    body = {"prompt": prompt, "max_tokens": REPLY + 1, "ignore_eos": True, "stream": True}
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    times = [time.perf_counter() for line in connection.getresponse() if line.startswith(b"data:")]
+    return REPLY / (times[-1] - times[0])
+
+
 def bench(arguments: argparse.Namespace, flags: list[str]) -> float:
-    """The decode rate after a prompt as long as one that the chat template has wrapped."""
-    work = f"--prompt-tokens {PROMPT + 64} --gen-tokens {REPLY} --repeat 3 --json".split()
-    report = subprocess.check_output([arguments.forebay, "bench", arguments.model, *work, *flags])
-    return float(median(run["decode_tok_s"] for run in json.loads(report)["runs"]))
+    work = f"--prompt-tokens {SHORT_PROMPT} --gen-tokens {REPLY} --json".split()
+    command = [arguments.forebay, "bench", arguments.model, *work, *flags]
+    return float(
+        json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))["runs"][0]["decode_tok_s"]
+    )
 
 
 def main() -> None:
@@ -115,21 +130,25 @@ def main() -> None:
     results: dict[tuple[str, int], list[Result]] = {
         (name, clients): [] for name in commands for clients in LOADS
     }
-    benched = []
+    with serving(commands["forebay"]) as port:
+        pairs = [(stream(port, seed), bench(arguments, flags)) for seed in range(3 * arguments.rounds)]
+    served, plain = map(median, zip(*pairs, strict=True))
+    print(
+        f"One stream decodes {served:.1f} tokens a second, and bench {plain:.1f}: {served / plain:.0%}",
+        flush=True,
+    )
+
     for number in range(arguments.rounds):
-        benched.append(bench(arguments, flags))
         for clients in LOADS:
             for name, command in commands.items():
                 with serving(command) as port:
                     result = load(arguments, port, clients, seed=100 * number + clients)
                 results[name, clients].append(result)
-                print(f"{name}, {clients} clients: {result}; bench {benched[-1]:.1f}", file=sys.stderr)
+                print(f"{name}, {clients} clients: {result}", file=sys.stderr)
 
     for clients in LOADS:
         ours, peer = (median(it.total for it in results[name, clients]) for name in commands)
         print(f"{clients} clients: {ours:.1f} tokens a second in all, against {peer:.1f}: {ours / peer:.2f}x")
-    stream, plain = median(it.stream for it in results["forebay", 1]), median(benched)
-    print(f"One stream decodes {stream:.1f} tokens a second, and bench {plain:.1f}: {stream / plain:.0%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 //! The kernels' arguments. Each has a twin in `kernels/`, which explains its fields.
 
 use bytemuck::{Pod, Zeroable};
+pub use forebay_tasks::{CHUNK, MOST_OPS};
 
 macro_rules! twins {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -12,9 +13,6 @@ macro_rules! twins {
     )*};
 }
 
-/// Light ops in one launch.
-pub const MOST_OPS: usize = 12;
-
 /// Operands that a launch of strands reads from memory.
 pub const FETCHES: usize = 4;
 
@@ -24,8 +22,7 @@ pub const MOST_LISTED: usize = 32;
 /// Choices that a product can list in its argument.
 pub const MOST_TILES_LISTED: usize = 16;
 
-/// Activations in a record of rounded ones, and its size.
-pub const CHUNK: usize = 256;
+/// The size of a record of rounded activations.
 pub const RECORD: usize = 288;
 
 twins! {

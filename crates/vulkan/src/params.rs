@@ -1,6 +1,7 @@
 //! What the shaders are told. Each struct has a twin in `shaders/`, which explains its fields.
 
 use bytemuck::{Pod, Zeroable};
+pub use forebay_tasks::CHUNK;
 
 macro_rules! twins {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -12,11 +13,7 @@ macro_rules! twins {
     )*};
 }
 
-/// Light ops in one dispatch.
-pub const MOST_OPS: usize = 12;
-
-/// Activations in a record of rounded ones, and its size.
-pub const CHUNK: usize = 256;
+/// The size of a record of rounded activations.
 pub const RECORD: usize = 320;
 
 /// The most experts whose choices `group.comp` can sort.

@@ -1,23 +1,22 @@
 //! All that is decided before the GPU's memory is touched: the tasks, and where everything will lie.
 
-mod light;
-mod planes;
-mod tasks;
-
 use std::sync::Arc;
 
 use forebay_device::{Footprint, Precision, StateLayout, StepSize};
 use forebay_program::{PAGE, Program, Value};
-pub use light::{Fused, Light, common_multiple};
-pub use planes::{ALIGNMENT, Cursor, Kinds, Planes};
-pub use tasks::{Tasks, Work, rounds};
+use forebay_tasks::Sizes;
+pub use forebay_tasks::{
+    ALIGNMENT, Cursor, Fused, Kinds, Light, Planes, Tasks, Work, common_multiple, rounds,
+};
 
 use crate::Gpu;
 use crate::graphs::MOST_SHAPES;
-use crate::params::Place;
+use crate::params::{Place, RECORD, Tile};
 use crate::staging::Rooms;
 
 const MIB: usize = 1 << 20;
+
+const SIZES: Sizes = Sizes { record: RECORD, tile: size_of::<Tile>() };
 
 /// The most rows in a step that is replayed as a graph.
 pub const MOST_DECODED: usize = 64;
@@ -103,8 +102,8 @@ impl Schedule {
             layout: StateLayout::new(&program, precision),
             multiprocessors: gpu.multiprocessors(),
             context_bytes: context_bytes(gpu),
-            mixed: Tasks::new(&program, &kinds, precision, false),
-            decode: Tasks::new(&program, &kinds, precision, true),
+            mixed: Tasks::new(&program, &kinds, precision, false, SIZES),
+            decode: Tasks::new(&program, &kinds, precision, true, SIZES),
             kinds,
             program,
         })

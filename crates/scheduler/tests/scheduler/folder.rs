@@ -46,7 +46,8 @@ fn any_damage_costs_only_the_cache() {
     let folder = rig.folder.path().join("state");
     visit(&rig, roomy(), &folder, &prompt);
     let sound: Vec<_> = files(&folder).into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect();
-    let damages: [fn(&mut Vec<u8>, &[u8]); 6] = [
+    type Damage = fn(&mut Vec<u8>, &[u8]);
+    let damages: [Damage; 6] = [
         |bytes, _| bytes[8] += 1,
         |bytes, _| bytes[53] ^= 1,
         |bytes, _| *bytes.iter_mut().nth_back(2000).unwrap() ^= 1,

@@ -6,7 +6,7 @@ use forebay_program::{
     Unary, Value,
 };
 
-use super::light::Light;
+use super::Light;
 use super::{Schedule, Tasks, Work};
 use crate::params::{self, Function, Kind, Ref, RowOp, WORD};
 

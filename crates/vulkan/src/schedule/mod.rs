@@ -1,14 +1,6 @@
 //! All that is decided before the device's memory is touched: the tasks, and where everything will lie.
 
 mod describe;
-// Fusing, the order of tasks and the layout of matrices know no vendor, and are the CUDA back end's.
-#[path = "../../../cuda/src/schedule/light.rs"]
-mod light;
-#[path = "../../../cuda/src/schedule/planes.rs"]
-mod planes;
-#[allow(dead_code, reason = "only CUDA has work to do for a request")]
-#[path = "../../../cuda/src/schedule/tasks.rs"]
-mod tasks;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,15 +8,16 @@ use std::sync::Arc;
 pub use describe::Describer;
 use forebay_device::{Footprint, Precision, StateLayout, StepSize};
 use forebay_program::{PAGE, Program, Rows, Value};
-pub use light::Fused;
-pub use planes::{ALIGNMENT, Cursor, Kinds, Planes};
-pub use tasks::{Tasks, Work, rounds};
+use forebay_tasks::Sizes;
+pub use forebay_tasks::{ALIGNMENT, Cursor, Fused, Kinds, Light, Planes, Tasks, Work, rounds};
 
 use crate::Gpu;
-use crate::params::{Place, WORD};
+use crate::params::{Place, RECORD, Tile, WORD};
 use crate::uploads::RING;
 
 const MIB: usize = 1 << 20;
+
+const SIZES: Sizes = Sizes { record: RECORD, tile: size_of::<Tile>() };
 
 /// The most rows in a step whose commands are kept.
 pub const MOST_DECODED: usize = 64;
@@ -95,7 +88,7 @@ impl Schedule {
             processors: gpu.adapter.processors,
             most_allocated: gpu.adapter.most_allocated,
             total: gpu.adapter.total,
-            lists: [false, true].map(|decode| Tasks::new(&program, &kinds, precision, decode)),
+            lists: [false, true].map(|decode| Tasks::new(&program, &kinds, precision, decode, SIZES)),
             weights: weights.collect(),
             constants: Constants::default(),
             inputs,

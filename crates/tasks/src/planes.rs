@@ -14,20 +14,24 @@ const SLACK: usize = 32;
 pub struct Cursor(pub usize);
 
 impl Cursor {
+    /// The offset of this many bytes.
     pub fn take(&mut self, bytes: usize) -> usize {
         let start = self.0;
         self.0 += (bytes + SLACK).next_multiple_of(ALIGNMENT);
         start
     }
 
+    /// The offsets of a matrix.
     pub fn matrix(&mut self, matrix: &Matrix) -> Planes {
         let planes = [Some(matrix.data), matrix.scales, matrix.factor];
         Planes { format: matrix.format, offsets: planes.map(|plane| plane.map(|it| self.take(it.len))) }
     }
 }
 
+/// Where a matrix lies.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Planes {
+    /// How it is stored.
     pub format: Format,
     /// Of the data, the scales and the factor.
     pub offsets: [Option<usize>; 3],
@@ -44,6 +48,7 @@ pub struct Kinds {
 }
 
 impl Kinds {
+    /// Lays out every expert.
     pub fn new(bank: &Bank) -> Self {
         let mut kinds = Self { layouts: Vec::new(), kind_of: Vec::new(), bytes: 0 };
         for expert in &bank.experts {

@@ -5,24 +5,29 @@
 
 use forebay_program::{Op, Operand, Program, Rows, Value};
 
-use crate::params::{CHUNK, MOST_OPS};
+use crate::{CHUNK, MOST_OPS};
 
 /// A row wider than this is worth a launch of its own to keep it in slices.
 const WIDEST_WHOLE: usize = 8 << 10;
 
+/// An op that works within a row.
 #[derive(Clone, Copy)]
 pub enum Light {
+    /// One of the program's.
     Node(usize),
     /// Rounds each `group` entries of `x` into records.
     Round {
+        /// The activations.
         x: Value,
+        /// The columns of the matrix that takes them.
         group: usize,
+        /// The records.
         out: Value,
     },
 }
 
 /// What fusing needs to know of an op.
-pub struct Manner {
+pub(crate) struct Manner {
     rows: Rows,
     /// The columns that it goes through.
     pub width: usize,
@@ -43,7 +48,7 @@ pub struct Manner {
 
 impl Light {
     /// `alone` says that each row is a sequence of its own.
-    pub fn manner(self, program: &Program, alone: bool) -> Manner {
+    pub(crate) fn manner(self, program: &Program, alone: bool) -> Manner {
         let plain = |of: Value, grain, in_step: &[Value]| Manner {
             rows: program.values[of.0].rows,
             width: program.width(of),
@@ -88,7 +93,9 @@ impl Light {
 
 /// The ops of one launch.
 pub struct Fused {
+    /// In order.
     pub ops: Vec<Light>,
+    /// The rows that they all have.
     pub rows: Rows,
     /// The widest op's columns.
     pub width: usize,
@@ -98,12 +105,13 @@ pub struct Fused {
     link: Option<Value>,
 }
 
+/// The least one.
 pub fn common_multiple(a: usize, b: usize) -> usize {
     (1..=b).map(|times| a * times).find(|multiple| multiple.is_multiple_of(b)).unwrap_or(a * b)
 }
 
 impl Fused {
-    pub fn new(op: Light, manner: &Manner) -> Self {
+    pub(crate) fn new(op: Light, manner: &Manner) -> Self {
         let grain = manner.grain.map(|grain| common_multiple(grain, 4));
         Self {
             ops: vec![op],
@@ -116,7 +124,7 @@ impl Fused {
     }
 
     /// Appends an op if that is sound and likely to pay. `shared` lists its inputs that this launch makes.
-    pub fn admit(&mut self, op: Light, manner: &Manner, shared: &[Value]) -> bool {
+    pub(crate) fn admit(&mut self, op: Light, manner: &Manner, shared: &[Value]) -> bool {
         let aligned = manner.width == self.width && shared.iter().all(|value| manner.in_step.contains(value));
         let grain = self.grain.zip(manner.grain).filter(|_| aligned).map(|(a, b)| common_multiple(a, b));
         let width = self.width.max(manner.width);

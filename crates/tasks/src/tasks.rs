@@ -8,10 +8,12 @@ use forebay_program::{
     BankId, LogId, Op, Pooling, Program, Rounding, Rows, Scratch, Shape, Source, Value, WindowId,
 };
 
-use super::light::{Fused, Light};
-use super::planes::Kinds;
-use crate::params::{CHUNK, RECORD, Tile};
+use crate::light::{Fused, Light};
+use crate::planes::Kinds;
+use crate::{CHUNK, Sizes};
 
+/// What a task does. A number is the index of its node.
+#[allow(missing_docs, reason = "the variants are named after their ops")]
 pub enum Work {
     Light(Fused),
     /// A `MatMul`, with its rounded input if it has one, or a `Transposed`.
@@ -23,7 +25,9 @@ pub enum Work {
     Experts(BankId),
 }
 
+/// One launch, or a few that belong together.
 pub struct Task {
+    /// What it does.
     pub work: Work,
     /// The earlier tasks whose results or state it uses.
     pub after: BTreeSet<usize>,
@@ -32,6 +36,7 @@ pub struct Task {
 
 /// The values of a bank's `Experts` op.
 #[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the fields are those of the op, and the buffers of its kernels")]
 pub struct Layer {
     pub x: Value,
     pub ids: Value,
@@ -45,11 +50,15 @@ pub struct Layer {
     pub choices: Value,
 }
 
+/// A whole program, for one kind of step.
 pub struct Tasks {
+    /// In an order in which they may run.
     pub tasks: Vec<Task>,
     /// The program's values, and then those of the kernels. Inputs have no room here.
     pub shapes: Vec<Shape>,
+    /// Where the values lie.
     pub scratch: Scratch,
+    /// For each bank.
     pub layers: Vec<Layer>,
     /// For each node at which a run may begin or end, the task that comes next.
     pub boundaries: HashMap<usize, usize>,
@@ -66,6 +75,7 @@ enum Resource {
 struct Builder<'a> {
     program: &'a Program,
     alone: bool,
+    sizes: Sizes,
     tasks: Vec<Task>,
     shapes: Vec<Shape>,
     makers: HashMap<Value, usize>,
@@ -76,11 +86,6 @@ struct Builder<'a> {
 /// Whether a matrix takes its input rounded.
 pub fn rounds(precision: Precision, format: Format) -> bool {
     precision == Precision::Fast && format.grouping().is_some()
-}
-
-/// The floats that the records of `width` activations take.
-fn record_floats(width: usize) -> usize {
-    width.div_ceil(CHUNK) * RECORD / size_of::<f32>()
 }
 
 fn resources(op: &Op) -> Vec<Resource> {
@@ -104,6 +109,11 @@ fn resources(op: &Op) -> Vec<Resource> {
 }
 
 impl Builder<'_> {
+    /// The floats that the records of `width` activations take.
+    fn record_floats(&self, width: usize) -> usize {
+        width.div_ceil(CHUNK) * self.sizes.record / size_of::<f32>()
+    }
+
     fn value(&mut self, rows: Rows, width: usize) -> Value {
         self.shapes.push(Shape { rows, width });
         Value(self.shapes.len() - 1)
@@ -147,7 +157,7 @@ impl Builder<'_> {
             return out;
         }
         let Shape { rows, width } = self.shapes[x.0];
-        let out = self.value(rows, width / group * record_floats(group));
+        let out = self.value(rows, width / group * self.record_floats(group));
         self.light(Light::Round { x, group, out }, &[x], out, &[]);
         self.rounded.insert((x, group), out);
         out
@@ -167,7 +177,7 @@ impl Builder<'_> {
         let (used, inner) =
             (self.program.banks[bank.0].used, self.program.banks[bank.0].experts[0].gate.rows);
         let rounded = rounding(0..2).then(|| self.round(x, self.program.width(x)));
-        let widths = [2 * inner, record_floats(inner), size_of::<Tile>() / size_of::<f32>(), 1];
+        let widths = [2 * inner, self.record_floats(inner), self.sizes.tile / size_of::<f32>(), 1];
         let [hidden, rounded_hidden, tiles, choices] = widths.map(|it| self.value(Rows::Tokens, used * it));
         Layer { x, ids, out, limit, rounded, hidden, rounded_hidden, tiles, choices }
     }
@@ -176,10 +186,11 @@ impl Builder<'_> {
 impl Tasks {
     /// `alone` is for steps in which each row is a sequence of its own. Their tasks may run in any order that
     /// [`Task::after`] allows within an epoch, which ends with each `Experts` task; so no room is reused in one.
-    pub fn new(program: &Program, kinds: &[Kinds], precision: Precision, alone: bool) -> Self {
+    pub fn new(program: &Program, kinds: &[Kinds], precision: Precision, alone: bool, sizes: Sizes) -> Self {
         let mut builder = Builder {
             program,
             alone,
+            sizes,
             tasks: Vec::new(),
             shapes: program.values.clone(),
             makers: HashMap::new(),
