@@ -37,12 +37,12 @@ fn the_files_are_those_that_the_references_came_from() {
         0xeab1_898e_c9c0_c207,
         0x2373_7f97_e86c_6cea,
         0x284f_c27d_d0d2_f548,
-        0x0063_2bdb_69e0_ca11,
-        0x2766_8173_246f_f9b7,
-        0xcc55_341f_97ae_d289,
-        0x7b0e_cff0_9e6f_8c0e,
-        0x93e0_e1a9_f2d3_5562,
-        0xa9e8_e3f6_3cec_7a44,
+        0x257b_74e1_efdb_862c,
+        0x5bd3_a858_6757_fa46,
+        0x4a6e_51f6_97ca_d443,
+        0xfa8c_0f46_f4db_3e4e,
+        0x9e99_835c_0df5_798f,
+        0x86da_642b_badc_b2b7,
     ];
     let found = Case::ALL.map(fingerprint);
     assert_eq!(found, expected, "run scripts/reference_logits.py, then expect {found:#x?}");
