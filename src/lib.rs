@@ -30,6 +30,7 @@ mod generation;
 mod model;
 mod options;
 mod session;
+mod source;
 
 pub use error::{DoesNotFit, Error, Item};
 pub use generation::{End, Generation, Message, Piece, Reply};

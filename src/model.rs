@@ -1,14 +1,13 @@
-//! From a name to a running engine.
+//! From a checkpoint to a running engine.
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use forebay_checkpoint::Checkpoint;
 use forebay_engine::{Engine, plan};
 use forebay_experts::Files;
-use forebay_hub::{Hub, Name};
 use forebay_models::Overrides;
 use forebay_program::Program;
 use forebay_sampling::Scratch;
@@ -21,9 +20,6 @@ use crate::{Error, Options, Precision, Session};
 
 /// As read, as a message, as rendered and as ids, for this turn and a trial of the next.
 const PROMPT_COPIES: u64 = 12;
-
-/// [`Checkpoint::open`], or [`Checkpoint::survey`] for a model that will only be planned.
-pub(crate) type Opener = fn(&Path) -> Result<Checkpoint, forebay_checkpoint::Error>;
 
 /// A checkpoint whose headers have been read and checked.
 pub struct Model {
@@ -60,30 +56,6 @@ pub(crate) struct Serving {
 }
 
 impl Model {
-    /// Opens a folder, a GGUF file, or a Hugging Face name (`owner/name` or `owner/name:QUANT`),
-    /// which is downloaded unless it is cached. A path that exists wins over a name.
-    pub fn open(model: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::fetch(model.as_ref(), Checkpoint::open, |_| {})
-    }
-
-    pub(crate) fn fetch(
-        model: &Path,
-        open: Opener,
-        progress: impl FnMut(forebay_hub::Progress),
-    ) -> Result<Self, Error> {
-        let path = match model.to_str().and_then(Name::parse) {
-            _ if model.exists() => model.to_owned(),
-            Some(name) => {
-                Hub::from_env().fetch(&name, progress).map_err(|error| Error::Fetch(error.into()))?
-            }
-            None => {
-                let remedy = "give a folder, a GGUF file, or a Hugging Face name such as owner/name";
-                return Err(Error::Fetch(format!("{} does not exist; {remedy}", model.display()).into()));
-            }
-        };
-        Ok(Self { checkpoint: open(&path).map_err(Error::model)? })
-    }
-
     /// Works out what [`Model::load`] would do, from the headers alone.
     pub fn plan(&self, options: &Options) -> Result<Plan, Error> {
         self.plan_for(options, Workload::Text)

@@ -2,10 +2,12 @@
 
 mod args;
 mod bench;
+mod completions;
 mod console;
 mod devices;
 mod interrupt;
 mod logits;
+mod plan;
 mod run;
 mod serve;
 mod stats;
@@ -19,12 +21,10 @@ use std::process::ExitCode;
 use args::{Arguments, Command, Common};
 use clap::Parser;
 use console::Progress;
-use forebay_checkpoint::Checkpoint;
 use forebay_engine::Engine;
 use forebay_hub::Stage;
 use stats::Stats;
 
-use crate::model::Opener;
 use crate::{Model, Plan};
 
 /// Why a command ended early.
@@ -63,10 +63,11 @@ pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
-        Command::Plan { common, json } => plan(&common, json),
+        Command::Plan { common, json } => plan::run(&common, json),
         Command::Logits(arguments) => logits::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Devices { json } => devices::run(json),
+        Command::Completions { shell } => completions::run(shell),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -85,48 +86,9 @@ pub fn main() -> ExitCode {
     }
 }
 
-#[derive(serde::Serialize)]
-struct Planned {
-    #[serde(flatten)]
-    report: forebay_engine::plan::Report,
-    /// Whether some tensors were sized from the configuration.
-    estimate: bool,
-    /// Why the model cannot run yet.
-    missing: Option<String>,
-}
-
-fn plan(common: &Common, json: bool) -> Result<(), Failure> {
-    let stats = Stats::open(common)?;
-    let model = fetch(common, Checkpoint::survey)?;
-    let missing = model.checkpoint.gap().map(ToString::to_string);
-    let estimate = model.checkpoint.lacks_headers();
-    let basis = if estimate {
-        "An estimate, since weights are missing: tensors without a header are sized from config.json."
-    } else {
-        "The weights are missing, but their headers are all here."
-    };
-    let plan = model.plan(&common.options()).inspect_err(|_| {
-        if estimate {
-            console::say(basis);
-        }
-    })?;
-    stats.write_planned(&plan)?;
-    if json {
-        return print_json(&Planned { report: plan.report(), estimate, missing });
-    }
-    if let Some(missing) = missing {
-        print(&format!("{basis}\nThe model cannot run yet: {missing}.\n"))?;
-    }
-    print(&plan.to_string())
-}
-
 fn open(common: &Common) -> Result<Model, Failure> {
-    fetch(common, Checkpoint::open)
-}
-
-fn fetch(common: &Common, open: Opener) -> Result<Model, Failure> {
     let mut progress = Progress::default();
-    Ok(Model::fetch(&common.model, open, |download| {
+    Ok(Model::fetch(&common.model, |download| {
         let stage = match download.stage {
             Stage::Waiting => "waiting for another download of",
             Stage::Resuming => "checking the part downloaded of",
