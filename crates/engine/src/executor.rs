@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_device::{Accelerator, Allotment, Batch, Device, Loaded, Slot};
-use forebay_experts::{Cache, Counts, Reader, Source, Traffic, Vram, VramSettings};
+use forebay_experts::{Cache, Census, Counts, Reader, Source, Traffic, Vram, VramSettings};
 use forebay_program::{Input, Op, Program};
 use forebay_state::{Pool, Sequence};
 
@@ -189,6 +189,11 @@ impl Engine {
             Placement::Host { .. } => None,
             Placement::Accelerated(vram) => Some(vram.traffic(&self.cache)),
         }
+    }
+
+    /// Each bank's census, which stays current and which any thread may read.
+    pub fn census(&self) -> Vec<Arc<Census>> {
+        self.cache.census().to_vec()
     }
 
     /// The bytes read from the checkpoint so far.

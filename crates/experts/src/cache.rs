@@ -8,7 +8,7 @@ use forebay_device::{Error, Lease, Memory, Slot};
 use forebay_eviction::{ExpertId, Policy};
 use forebay_program::{BankId, Program};
 
-use crate::{Fetch, ReadError, Reader, Source};
+use crate::{Census, Fetch, ReadError, Reader, Source};
 
 /// Loads that one request starts ahead of its compute: enough to keep the drive busy through a
 /// wave, and few enough that a long prefill recycles the same cold slots.
@@ -46,6 +46,8 @@ pub struct Cache {
     pub(crate) reader: Reader<ExpertId>,
     pub(crate) policy: Policy,
     pub(crate) counts: Counts,
+    /// By bank.
+    pub(crate) census: Vec<Arc<Census>>,
     /// By bank and expert.
     leases: Vec<Vec<Option<Lease>>>,
     /// Those in memory, less the expected ones.
@@ -86,6 +88,7 @@ impl Cache {
             reader: Reader::new(source).map_err(Error::Thread)?,
             policy: Policy::new(&sizes),
             counts: Counts::default(),
+            census: program.banks.iter().map(|bank| Arc::new(Census::new(bank))).collect(),
             leases: sizes.iter().map(|&size| vec![None; size]).collect(),
             evictable: Vec::new(),
             expected: BTreeMap::new(),
@@ -105,6 +108,11 @@ impl Cache {
     /// Hits and misses so far.
     pub fn counts(&self) -> Counts {
         self.counts
+    }
+
+    /// By bank. It follows this cache, and the one above.
+    pub fn census(&self) -> &[Arc<Census>] {
+        &self.census
     }
 
     /// How long it has waited for reads so far.
@@ -137,6 +145,7 @@ impl Cache {
     pub(crate) fn set_above(&mut self, id: ExpertId, has: bool) {
         if let Some(above) = &mut self.above {
             above.has[id.bank][id.expert] = has;
+            self.census[id.bank].set_in_vram(id.expert, has);
         }
     }
 
@@ -219,6 +228,7 @@ impl Cache {
     /// Leases the hits among a step's choices, and starts to read the misses. Leases from earlier
     /// requests must have ended.
     pub fn request(&mut self, bank: BankId, ids: &[u32]) -> Fetch<'_> {
+        self.census[bank.0].observe(ids);
         // A cache that has room for everything evicts nothing, and need not learn.
         if !self.holds_all() {
             self.policy.observe(bank.0, ids, self.program.banks[bank.0].used);
@@ -286,6 +296,7 @@ impl Cache {
         let entry = &mut self.leases[victim.bank][victim.expert];
         let slot = entry.take()?.into_slot().map_err(|lease| *entry = Some(lease)).ok()?;
         self.evictable.retain(|&id| id != victim);
+        self.census[victim.bank].set_in_ram(victim.expert, false);
         Some(slot)
     }
 
@@ -298,6 +309,7 @@ impl Cache {
         match outcome {
             Ok(lease) => {
                 self.leases[id.bank][id.expert] = Some(lease);
+                self.census[id.bank].set_in_ram(id.expert, true);
                 if !self.expected.contains_key(&id) {
                     self.evictable.push(id);
                 }

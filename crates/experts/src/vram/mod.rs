@@ -154,6 +154,7 @@ impl Vram {
             let ids = (0..cache.program.banks[bank].experts.len()).map(|expert| ExpertId { bank, expert });
             let leases: Option<_> = ids.map(|id| self.table.remove(cache, id)).collect();
             self.device.settle(BankId(bank), leases.expect("the plan has a slot for each expert"))?;
+            cache.census[bank].settle();
         }
         self.settled = true;
         self.pins.wait();
@@ -239,6 +240,7 @@ impl Vram {
     /// Teaches the policy the last request. It is for when the device is busy and the host is not.
     pub fn learn(&mut self, cache: &mut Cache) {
         if let Some(bank) = self.unseen.take() {
+            cache.census[bank].observe(&self.ids);
             cache.policy.observe(bank, &self.ids, cache.program.banks[bank].used);
         }
         if !self.settled {
