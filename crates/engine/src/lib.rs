@@ -9,6 +9,7 @@ pub mod plan;
 
 pub use executor::{Engine, Feed, Logits, Observer};
 pub use fingerprint::NUMERICS;
+pub use forebay_experts::{Census, Tier};
 pub use forebay_state::Sequence;
 
 /// Why a model could not be loaded or a step not run.

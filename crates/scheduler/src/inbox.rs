@@ -7,7 +7,7 @@ use std::time::Duration;
 use forebay_prefix::Occasion;
 
 use crate::task::Task;
-use crate::{Figure, Job, Queue, Refusal};
+use crate::{Figure, Job, Overview, Queue, Refusal};
 
 /// The bounded queue of one scheduler.
 pub struct Inbox {
@@ -23,6 +23,7 @@ struct Shared {
     waiting: Vec<Task>,
     arrivals: u64,
     figures: Vec<Figure>,
+    overview: Option<Arc<Overview>>,
 }
 
 impl Inbox {
@@ -95,6 +96,10 @@ impl Inbox {
     pub(crate) fn publish(&self, figures: Vec<Figure>) {
         self.lock().figures = figures;
     }
+
+    pub(crate) fn show(&self, overview: Overview) {
+        self.lock().overview = Some(Arc::new(overview));
+    }
 }
 
 impl Queue for Inbox {
@@ -133,5 +138,9 @@ impl Queue for Inbox {
         let value = shared.waiting.iter().filter(|task| !task.writer.is_abandoned()).count() as f64;
         let waiting = Figure { name: "replies_waiting", help: "Replies in the queue.", tier: None, value };
         shared.figures.iter().copied().chain([waiting]).collect()
+    }
+
+    fn overview(&self) -> Option<Arc<Overview>> {
+        self.lock().overview.clone()
     }
 }

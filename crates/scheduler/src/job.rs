@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::Overview;
+
 /// One prompt, and the replies that are wanted to it.
 pub struct Job {
     /// At least one id, all in the vocabulary, and no more than the context holds.
@@ -72,4 +74,9 @@ pub trait Queue: Send + Sync {
 
     /// The state of the queue, the caches and the engine.
     fn figures(&self) -> Vec<Figure>;
+
+    /// The engine behind it, if there is one.
+    fn overview(&self) -> Option<Arc<Overview>> {
+        None
+    }
 }

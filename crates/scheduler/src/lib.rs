@@ -6,11 +6,15 @@
 mod figures;
 mod inbox;
 mod job;
+mod overview;
 mod pace;
+mod recent;
 mod scheduler;
 mod step;
 mod task;
 
+pub use forebay_engine::Tier;
 pub use inbox::Inbox;
 pub use job::{Cut, Figure, Job, Queue, Refusal, Writer};
+pub use overview::{Layer, Overview};
 pub use scheduler::Scheduler;

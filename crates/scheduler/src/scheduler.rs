@@ -10,8 +10,9 @@ use forebay_program::PAGE;
 
 use crate::figures::{self, Totals};
 use crate::pace::Pace;
+use crate::recent::Recent;
 use crate::task::{Running, Task};
-use crate::{Cut, Inbox, step};
+use crate::{Cut, Inbox, Overview, step};
 
 /// After this long without work, the cache is written to its folder.
 const QUIET: Duration = Duration::from_secs(1);
@@ -31,6 +32,7 @@ pub struct Scheduler<'a> {
     /// The oldest first.
     running: Vec<Running>,
     totals: Totals,
+    recent: Recent,
 }
 
 /// Whether the device cannot be trusted with more work.
@@ -53,8 +55,9 @@ impl<'a> Scheduler<'a> {
         let prefixes =
             Prefixes::new(engine.pool().clone(), layout, plan.context, plan.settings.prefix_bytes(), folder);
         let pace = Pace::new(plan, prefixes.needs_snapshots());
-        let scheduler =
-            Self { engine, inbox, prefixes, pace, running: Vec::new(), totals: Totals::default() };
+        let (totals, recent) = (Totals::default(), Recent::new(engine));
+        inbox.show(Overview::new(engine));
+        let scheduler = Self { engine, inbox, prefixes, pace, running: Vec::new(), totals, recent };
         scheduler.publish();
         Ok(scheduler)
     }
@@ -99,7 +102,9 @@ impl<'a> Scheduler<'a> {
     }
 
     fn publish(&self) {
-        self.inbox.publish(figures::list(&self.totals, self.running.len(), self.engine, &self.prefixes));
+        let mut figures = figures::list(&self.totals, self.running.len(), self.engine, &self.prefixes);
+        figures.extend(self.recent.figures());
+        self.inbox.publish(figures);
     }
 
     /// A fault in keeping state costs only the cache.
@@ -238,6 +243,7 @@ impl<'a> Scheduler<'a> {
             return self.recover(error, &ends);
         }
         self.pace.learn(&counts, started.elapsed());
+        self.recent.learn(self.engine, &counts, started.elapsed());
         self.prefixes.age(counts.iter().sum());
         for (index, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
             let running = &self.running[index];

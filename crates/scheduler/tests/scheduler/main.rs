@@ -3,5 +3,6 @@
 mod batching;
 mod faults;
 mod folder;
+mod overview;
 mod prefixes;
 mod rig;

@@ -8,10 +8,12 @@ mod json;
 mod limits;
 mod listen;
 mod metrics;
+mod page;
 mod record;
 mod replies;
 mod routes;
 mod sse;
+mod status;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};

@@ -72,8 +72,10 @@ impl Drop for Record {
         if let Some(first) = first {
             let _ = write!(line, " first_token={first:.3}s");
         }
-        // Monitors ask every few seconds, and would bury the rest.
-        let is_probe = status == 200 && matches!(&*self.route, "/health" | "/metrics");
+        // Monitors and the page ask all the time, and would bury the rest.
+        let is_routine =
+            matches!(&*self.route, "/health" | "/metrics" | "/status") || self.route.starts_with("/page/");
+        let is_probe = status == 200 && is_routine;
         log::log!(if is_probe { log::Level::Debug } else { log::Level::Info }, "{line} total={total:.3}s");
         self.app.under_way.fetch_sub(1, Relaxed);
     }

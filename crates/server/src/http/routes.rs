@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::Router;
 use axum::body::HttpBody;
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, VARY, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -17,11 +17,13 @@ use futures_util::FutureExt;
 use serde_json::{Value, json};
 
 use super::record::Record;
-use super::{App, Error, Exchange, metrics};
+use super::{App, Error, Exchange, metrics, page, status};
 use crate::api;
 
 pub fn router(app: Arc<App>, apis: Router) -> Router {
-    apis.route("/", get(version))
+    apis.route("/", get(root))
+        .merge(page::routes())
+        .route("/status", get(status::status))
         .route("/version", get(version))
         .route("/health", get(async |exchange: Exchange| exchange.json(&json!({"status": "ok"}))))
         .route("/metrics", get(figures).with_state(app.clone()))
@@ -34,6 +36,11 @@ pub fn router(app: Arc<App>, apis: Router) -> Router {
             Error::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
         })
         .layer(from_fn_with_state(app, attend))
+}
+
+async fn root(headers: HeaderMap, exchange: Exchange) -> impl IntoResponse {
+    let answer = if page::is_wanted(&headers) { Ok(page::index()) } else { version(exchange).await };
+    ([(VARY, "accept")], answer)
 }
 
 async fn version(exchange: Exchange) -> Result<Response, Error> {
@@ -84,7 +91,7 @@ async fn attend(State(app): State<Arc<App>>, mut request: Request, next: Next) -
 
 fn admit(app: &App, request: &Request) -> Result<(), Error> {
     app.guard.check_origin(request.headers())?;
-    if !matches!(request.uri().path(), "/health" | "/version") {
+    if !matches!(request.uri().path(), "/health" | "/version") && !page::is_asked_for(request) {
         app.guard.check_key(request.headers())?;
     }
     if app.stopping.load(Relaxed) { Err(Error::stopping()) } else { Ok(()) }

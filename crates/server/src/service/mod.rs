@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use forebay_grammar::Compiler;
 use forebay_sampling::Scratch;
-use forebay_scheduler::{Figure, Queue};
+use forebay_scheduler::{Figure, Overview, Queue};
 use forebay_text::{ChatFormat, SamplingDefaults, Tokenizer};
 
 pub use replies::Replies;
@@ -86,6 +86,10 @@ impl Service {
 
     pub fn figures(&self) -> Vec<Figure> {
         self.queue.figures()
+    }
+
+    pub fn overview(&self) -> Option<Arc<Overview>> {
+        self.queue.overview()
     }
 
     /// Prepares a request and queues it. Every refusal comes here, before any event.

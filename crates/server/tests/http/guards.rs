@@ -36,7 +36,7 @@ fn either_header_may_bring_the_key() {
 }
 
 #[test]
-fn only_health_and_version_need_no_key() {
+fn of_the_json_routes_only_health_and_version_need_no_key() {
     let server = locked();
     server.get("/health").json(200);
     server.get("/version").json(200);

@@ -7,6 +7,7 @@ mod guards;
 mod lifecycle;
 mod limits;
 mod messages;
+mod page;
 mod responses;
 #[path = "../support/rig.rs"]
 mod rig;
