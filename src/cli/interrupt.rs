@@ -4,24 +4,18 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-
-use super::Failure;
+use super::{Failure, system};
 
 static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 pub fn catch() -> Result<(), Failure> {
-    signal_hook::flag::register_conditional_shutdown(SIGINT, 130, REQUESTED.clone())
-        .and_then(|_| signal_hook::flag::register(SIGINT, REQUESTED.clone()))
-        .map(drop)
+    system::catch_interrupt(&REQUESTED)
         .map_err(|cause| Failure::Input(format!("cannot catch Ctrl-C: {cause}")))
 }
 
-/// For a server, SIGTERM asks the same, and a file that passes the size limit is only a failed write.
+/// For a server, SIGTERM asks the same.
 pub fn catch_termination() -> Result<(), Failure> {
-    signal_hook::flag::register(SIGTERM, REQUESTED.clone())
-        .and_then(|_| signal_hook::flag::register(SIGXFSZ, Arc::default()))
-        .map(drop)
+    system::catch_termination(&REQUESTED)
         .map_err(|cause| Failure::Input(format!("cannot catch SIGTERM: {cause}")))
 }
 

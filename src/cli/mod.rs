@@ -11,10 +11,12 @@ mod plan;
 mod run;
 mod serve;
 mod stats;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -59,6 +61,10 @@ impl Failure {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    system::start(execute)
+}
+
+fn execute() -> ExitCode {
     console::install_logger();
     let result = match Arguments::parse().command {
         Command::Run(arguments) => run::run(&arguments),
@@ -123,8 +129,8 @@ fn is_stream(path: &Path) -> bool {
 /// Empties a file, but adds to a stream. The standard streams keep their own place in a file.
 fn create(path: &Path) -> io::Result<File> {
     match path.to_str() {
-        Some("/dev/stdout") => io::stdout().as_fd().try_clone_to_owned().map(File::from),
-        Some("/dev/stderr") => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        Some("/dev/stdout") => system::duplicate(io::stdout()),
+        Some("/dev/stderr") => system::duplicate(io::stderr()),
         _ if is_stream(path) => File::options().append(true).open(path),
         _ => File::create(path),
     }

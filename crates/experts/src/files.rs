@@ -1,17 +1,21 @@
 //! Reads from a checkpoint's files.
 
+#[cfg_attr(unix, path = "files/unix.rs")]
+#[cfg_attr(windows, path = "files/windows.rs")]
+mod system;
+
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use forebay_device::ALIGN;
 use forebay_format::Extent;
 
 /// Where weights come from.
 pub trait Source: Send + Sync {
     /// Reads an extent into the start of a buffer, whose rest may be overwritten. The offset, the
-    /// buffer's address and its length are multiples of [`ALIGN`](forebay_device::ALIGN).
+    /// buffer's address and its length are multiples of [`ALIGN`].
     fn read_aligned(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError>;
 
     /// Reads a short extent that lies anywhere, such as a row of a table.
@@ -68,23 +72,9 @@ struct Handles {
     refuses_direct: AtomicBool,
 }
 
-#[cfg(target_os = "linux")]
-fn open_direct(path: &Path) -> io::Result<File> {
-    use std::os::unix::fs::OpenOptionsExt;
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn open_direct(_: &Path) -> io::Result<File> {
-    Err(ErrorKind::InvalidInput.into())
-}
-
-/// Stops the kernel from reading ahead of each row of a table.
-fn expect_random_reads(file: &File) {
-    #[cfg(target_os = "linux")]
-    // SAFETY: the descriptor is open. The call is a hint, so its failure does no harm.
-    unsafe {
-        libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::POSIX_FADV_RANDOM);
+impl Handles {
+    fn direct(&self) -> Option<&File> {
+        self.direct.as_ref().filter(|_| !self.refuses_direct.load(Ordering::Relaxed))
     }
 }
 
@@ -92,7 +82,7 @@ fn expect_random_reads(file: &File) {
 fn read_at_least(file: &File, offset: u64, len: usize, buffer: &mut [u8]) -> io::Result<()> {
     let mut done = 0;
     while done < len {
-        match file.read_at(&mut buffer[done..], offset + done as u64) {
+        match system::read_at(file, &mut buffer[done..], offset + done as u64) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Ok(count) => done += count,
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -105,7 +95,7 @@ fn read_at_least(file: &File, offset: u64, len: usize, buffer: &mut [u8]) -> io:
 impl Files {
     /// Opens the files that extents index.
     pub fn open(paths: &[PathBuf], access: Access) -> Result<Self, ReadError> {
-        Self::open_with(paths, access, open_direct)
+        Self::open_with(paths, access, system::open_direct)
     }
 
     fn open_with(
@@ -117,7 +107,7 @@ impl Files {
             Self { files: Vec::new(), fell_back: AtomicBool::new(false), bytes: AtomicU64::new(0) };
         for path in paths {
             let failed = |cause| ReadError::Failed { path: path.clone(), cause };
-            let cached = File::open(path).map_err(failed)?;
+            // This comes first, since Windows then drops what reading the header left in its cache.
             let direct = match (access == Access::Direct).then(|| direct(path)).transpose() {
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {
                     files.announce_fallback(path);
@@ -125,8 +115,9 @@ impl Files {
                 }
                 result => result.map_err(failed)?,
             };
+            let cached = system::open_cached(path).map_err(failed)?;
             if direct.is_some() {
-                expect_random_reads(&cached);
+                system::expect_random_reads(&cached);
             }
             files.files.push(Handles {
                 path: path.clone(),
@@ -152,31 +143,50 @@ impl Files {
             _ => ReadError::Failed { path: path.clone(), cause },
         })
     }
+
+    fn read_cached(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError> {
+        let (file, buffer) = (&self.files[extent.file].cached, &mut buffer[..extent.len]);
+        self.conclude(extent, read_at_least(file, extent.offset, extent.len, buffer))
+    }
+
+    fn read_sectors(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError> {
+        let handles = &self.files[extent.file];
+        let Some(direct) = handles.direct() else { return self.read_cached(extent, buffer) };
+        match read_at_least(direct, extent.offset, extent.len, buffer) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+            result => return self.conclude(extent, result),
+        }
+        // A cut file gives the same error, so only a read that now succeeds proves a refusal.
+        self.read_cached(extent, buffer)?;
+        handles.refuses_direct.store(true, Ordering::Relaxed);
+        self.announce_fallback(&handles.path);
+        Ok(())
+    }
+
+    /// Reads the sectors around an extent, and returns the extent.
+    fn read_widened(&self, extent: Extent) -> Result<Vec<u8>, ReadError> {
+        let before = (extent.offset % ALIGN as u64) as usize;
+        let wide = Extent { offset: extent.offset - before as u64, len: before + extent.len, ..extent };
+        let len = wide.len.next_multiple_of(ALIGN);
+        let mut room = vec![0; len + ALIGN];
+        let start = room.as_ptr().addr().wrapping_neg() % ALIGN;
+        self.read_sectors(wide, &mut room[start..][..len])?;
+        Ok(room[start + before..][..extent.len].to_vec())
+    }
 }
 
 impl Source for Files {
     fn read_aligned(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError> {
         self.bytes.fetch_add(extent.len as u64, Ordering::Relaxed);
-        let handles = &self.files[extent.file];
-        if let Some(direct) = &handles.direct
-            && !handles.refuses_direct.load(Ordering::Relaxed)
-        {
-            match read_at_least(direct, extent.offset, extent.len, buffer) {
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
-                result => return self.conclude(extent, result),
-            }
-            // A cut file gives the same error, so only a read that now succeeds proves a refusal.
-            self.conclude(extent, handles.cached.read_exact_at(&mut buffer[..extent.len], extent.offset))?;
-            handles.refuses_direct.store(true, Ordering::Relaxed);
-            self.announce_fallback(&handles.path);
-            return Ok(());
-        }
-        self.conclude(extent, handles.cached.read_exact_at(&mut buffer[..extent.len], extent.offset))
+        self.read_sectors(extent, buffer)
     }
 
     fn read_small(&self, extent: Extent) -> Result<Vec<u8>, ReadError> {
+        if system::CACHE_SERIALISES && self.files[extent.file].direct().is_some() {
+            return self.read_widened(extent);
+        }
         let mut bytes = vec![0; extent.len];
-        self.conclude(extent, self.files[extent.file].cached.read_exact_at(&mut bytes, extent.offset))?;
+        self.read_cached(extent, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -185,9 +195,9 @@ impl Source for Files {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
 mod tests {
-    use forebay_device::{ALIGN, Pages};
+    use forebay_device::Pages;
 
     use super::*;
 
@@ -206,6 +216,27 @@ mod tests {
     }
 
     #[test]
+    fn threads_read_any_extent_through_one_handle() {
+        for access in [Access::Direct, Access::Cached] {
+            let (path, bytes) = sample();
+            let (files, bytes) = (&Files::open(&[path.to_path_buf()], access).unwrap(), &bytes);
+            std::thread::scope(|scope| {
+                for (at, len) in [(0, 1), (7, 0), (ALIGN - 1, 2), (ALIGN, ALIGN), (5, 2 * ALIGN + 95)] {
+                    let extent = Extent { file: 0, offset: at as u64, len };
+                    scope.spawn(move || {
+                        for _ in 0..50 {
+                            assert_eq!(files.read_small(extent).unwrap(), bytes[at..][..len]);
+                            assert_eq!(files.read_widened(extent).unwrap(), bytes[at..][..len]);
+                        }
+                    });
+                }
+            });
+            assert_eq!(files.bytes_read(), 0);
+        }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
     fn a_refusal_at_open_or_at_the_first_read_falls_back() {
         let at_open: fn(&Path) -> _ = |_| Err(io::Error::from_raw_os_error(libc::EINVAL));
         // A namespace file opens, and answers every read with EINVAL.

@@ -1,15 +1,17 @@
 //! Internal to Forebay: the memory and processors that this process may use.
 
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "other.rs")]
+#[cfg_attr(target_os = "macos", path = "macos.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
+use std::io;
 use std::num::NonZero;
 
 /// The memory that this process may use, in bytes. Swap is not counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
-    /// The machine's memory, or the tightest cgroup limit above this process if that is less.
+    /// The machine's memory, or the tightest limit of a cgroup or job above this process if that is less.
     pub total: u64,
     /// How much more it can take now, counting the page cache that the kernel would give up.
     pub available: u64,
@@ -33,9 +35,26 @@ fn threads_within(allowed: usize, cores: Option<usize>) -> usize {
     cores.map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
-/// The most memory that this process has had resident, in bytes. Known only on Linux.
+/// The most memory that this process has had resident, in bytes.
 pub fn peak_resident() -> Option<u64> {
     system::peak_resident()
+}
+
+/// The NUMA node nearest to a device, whose address is like `0000:3b:00.0`. Known only on Linux, and only
+/// if the machine has several nodes.
+pub fn numa_node(pci_address: &str) -> Option<usize> {
+    cfg_select! {
+        target_os = "linux" => system::numa_node(pci_address),
+        _ => { _ = pci_address; None }
+    }
+}
+
+/// Asks that the untouched pages of a page-aligned range come from this node while it has room. Linux alone can.
+pub fn prefer_node(memory: *mut u8, len: usize, node: usize) -> io::Result<()> {
+    cfg_select! {
+        target_os = "linux" => system::prefer_node(memory, len, node),
+        _ => { _ = (memory, len, node); Err(io::ErrorKind::Unsupported.into()) }
+    }
 }
 
 #[cfg(test)]
@@ -56,7 +75,6 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
     fn the_peak_outlasts_the_allocation() {
         drop(std::hint::black_box(vec![1_u8; 64 << 20]));
         assert!((60 << 20..1 << 30).contains(&peak_resident().unwrap()));

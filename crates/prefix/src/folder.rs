@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufReader};
+#[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -41,7 +42,7 @@ fn parse(name: &str) -> Option<(Key, &str)> {
 }
 
 impl Folder {
-    /// Creates the folder if need be, for its owner alone, and deletes what a killed writer left.
+    /// Creates the folder if need be, on Unix for its owner alone, and deletes what a killed writer left.
     pub fn open(path: &Path, limit: u64) -> Result<Self, FolderError> {
         let mut folder =
             Self { path: path.into(), limit, live: BTreeMap::new(), stale: BTreeMap::new(), bytes: 0 };
@@ -50,7 +51,10 @@ impl Folder {
     }
 
     fn scan(&mut self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        let mut builder = DirBuilder::new();
+        #[cfg(unix)]
+        builder.mode(0o700);
+        builder.recursive(true).create(&self.path)?;
         self.abandon(&Key::default());
         match self.create(&Key::default()) {
             Err(cause)
@@ -133,7 +137,10 @@ impl Folder {
     }
 
     pub(crate) fn create(&self, key: &Key) -> io::Result<File> {
-        File::options().write(true).create_new(true).mode(0o600).open(self.partial(key))
+        let mut options = File::options();
+        #[cfg(unix)]
+        options.mode(0o600);
+        options.write(true).create_new(true).open(self.partial(key))
     }
 
     /// Gives a written file its name. It is not synced: after a power cut, its checksum tells.

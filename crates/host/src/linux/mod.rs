@@ -1,11 +1,14 @@
 //! Linux, through `/proc` and `/sys`.
 
 mod cgroup;
+mod numa;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+
+pub(crate) use numa::{numa_node, prefer_node};
 
 use crate::Memory;
 

@@ -135,3 +135,37 @@ fn hardware_threads_of_one_core_count_once() {
     assert_eq!(cores("0-2"), Some(3));
     assert_eq!(cores("0,3,6-7"), Some(3));
 }
+
+#[test]
+fn a_device_has_a_node_only_among_several() {
+    let machine = Machine::new("", "");
+    machine.write("sys/bus/pci/devices/0000:3b:00.0/numa_node", "1\n");
+    machine.write("sys/bus/pci/devices/0000:5e:00.0/numa_node", "-1\n");
+    let nodes = || ["0000:3B:00.0", "0000:5e:00.0", "0000:00:00.0"].map(|it| machine.root().numa_node(it));
+    assert_eq!(nodes(), [None; 3]);
+    for (online, want) in [("0\n", None), ("0-1\n", Some(1)), ("1,3\n", Some(1))] {
+        machine.write("sys/devices/system/node/online", online);
+        assert_eq!(nodes(), [want, None, None]);
+    }
+}
+
+#[test]
+fn a_preferred_node_becomes_the_policy_of_the_range() {
+    #[repr(align(65536))]
+    struct Page([u8; 65536]);
+
+    let mut page = Box::new(Page([7; _]));
+    let (start, len) = (page.0.as_mut_ptr(), page.0.len());
+    assert_eq!(crate::prefer_node(start, len, 1 << 20).unwrap_err().kind(), std::io::ErrorKind::InvalidInput);
+    assert!(crate::prefer_node(start.wrapping_add(1), 1, 0).is_err());
+    let is_preferred = || {
+        let maps = fs::read_to_string("/proc/self/numa_maps").unwrap_or_default();
+        maps.contains(&format!("{:x} prefer:0", start.addr()))
+    };
+    assert!(!is_preferred());
+    // Containers often forbid the call, and a kernel may lack it.
+    let result = crate::prefer_node(start, len, 0).map_err(|error| error.raw_os_error());
+    assert!(matches!(result, Ok(()) | Err(Some(libc::EPERM | libc::ENOSYS))), "{result:?}");
+    assert_eq!(is_preferred(), result.is_ok());
+    assert_eq!(page.0, [7; _]);
+}

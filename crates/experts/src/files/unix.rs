@@ -1,0 +1,43 @@
+//! Positional and direct reads on Linux and macOS.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// Whether a file that is read through the page cache serves its direct reads one at a time.
+pub const CACHE_SERIALISES: bool = false;
+
+pub fn open_cached(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+#[cfg(target_os = "linux")]
+pub fn open_direct(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
+}
+
+#[cfg(target_os = "macos")]
+pub fn open_direct(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    // SAFETY: the descriptor is open.
+    let refused = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, 1) } == -1;
+    if refused { Err(io::ErrorKind::InvalidInput.into()) } else { Ok(file) }
+}
+
+/// Stops the kernel from reading ahead of each row of a table.
+pub fn expect_random_reads(file: &File) {
+    // SAFETY: the descriptor is open. The call is a hint, so its failure does no harm.
+    unsafe {
+        #[cfg(target_os = "linux")]
+        libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_RANDOM);
+        #[cfg(target_os = "macos")]
+        libc::fcntl(file.as_raw_fd(), libc::F_RDAHEAD, 0);
+    }
+}
+
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    file.read_at(buffer, offset)
+}
