@@ -17,10 +17,10 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from cuda_modules import CRATE, ROOT, Module, modules
+from cuda_modules import CRATE, Module, modules
 
 PTX = CRATE / "ptx"
-CACHE = ROOT / "target/cuda-ptx"
+DIGESTS = PTX / "digests.txt"
 JOBS = len(os.sched_getaffinity(0))
 NVRTC = "nvidia-cuda-nvrtc-cu12"
 OPTIONS = [
@@ -92,17 +92,9 @@ def strip(ptx: str) -> str:
 
 
 def build(module: Module) -> str:
-    """The module's PTX, from the cache if nothing that goes into it has changed."""
-    inputs = [Path(__file__), *module.files()]
-    digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in inputs)).hexdigest()
-    cached, stamp = CACHE / f"{module.name}.ptx", CACHE / f"{module.name}.sha256"
-    if not (cached.exists() and stamp.exists() and stamp.read_text() == digest):
-        ptx = strip(run_nvrtc(module))
-        CACHE.mkdir(parents=True, exist_ok=True)
-        cached.write_text(ptx)
-        stamp.write_text(digest)
-        print(f"compiled {module.name}: {len(ptx)} bytes", flush=True)
-    return cached.read_text()
+    ptx = strip(run_nvrtc(module))
+    print(f"compiled {module.name}: {len(ptx)} bytes", flush=True)
+    return ptx
 
 
 def build_all(chosen: list[Module]) -> dict[str, str]:
@@ -119,6 +111,23 @@ def embedded(name: str) -> str | None:
     return lzma.decompress(packed(name).read_bytes()).decode() if packed(name).exists() else None
 
 
+def digest(module: Module) -> str:
+    """Ties a module's PTX to what it was made from. NVRTC's output varies by run, so it cannot be compared."""
+    settings = [importlib.metadata.version(NVRTC), *OPTIONS, *module.defines, embedded(module.name) or ""]
+    parts = [*(text.encode() for text in settings), *(path.read_bytes() for path in module.files())]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def digests() -> dict[str, str]:
+    return dict(line.split() for line in DIGESTS.read_text().splitlines())
+
+
+def outdated(chosen: list[Module]) -> list[Module]:
+    installed(NVRTC, "")
+    known = digests()
+    return [module for module in chosen if known.get(module.name) != digest(module)]
+
+
 def index(names: list[str]) -> str:
     rows = "".join(f'    ("{name}", include_bytes!("{packed(name).name}")),\n' for name in names)
     return f"// Written by scripts/cuda_kernels.py.\n&[\n{rows}]\n"
@@ -128,14 +137,17 @@ def strays(names: list[str]) -> set[Path]:
     return set(PTX.glob("*.lzma")) - set(map(packed, names))
 
 
-def write(names: list[str], built: dict[str, str]) -> None:
+def write(every: dict[str, Module], built: dict[str, str]) -> None:
     """Touches only files that change, so that Cargo rebuilds no more than it must."""
     filters = [{"id": lzma.FILTER_LZMA1, "preset": 9 | lzma.PRESET_EXTREME, "dict_size": 1 << 20, "pb": 0}]
+    names = list(every)
     for name in names:
         old = embedded(name)
         new = built.get(name, old or EMPTY)
         if new != old:
             packed(name).write_bytes(lzma.compress(new.encode(), lzma.FORMAT_ALONE, filters=filters))
+    known = digests() | {name: digest(every[name]) for name in built}
+    DIGESTS.write_text("".join(f"{name} {known[name]}\n" for name in names if name in known))
     listing = PTX / "modules.rs"
     if not listing.exists() or listing.read_text() != index(names):
         listing.write_text(index(names))
@@ -164,8 +176,8 @@ def assemble(name: str, ptx: str, architecture: int) -> str:
 
 
 def check(every: list[Module]) -> None:
-    built = build_all(every)
-    stale = [packed(name).name for name, ptx in built.items() if embedded(name) != ptx]
+    built = {module.name: embedded(module.name) or EMPTY for module in every}
+    stale = [packed(module.name).name for module in outdated(every)]
     stale += [path.name for path in strays(list(built))]
     if (PTX / "modules.rs").read_text() != index(list(built)):
         stale.append("modules.rs")
@@ -196,12 +208,12 @@ def main() -> None:
     if arguments.check:
         check(list(every.values()))
         return
-    built = build_all([every[name] for name in dict.fromkeys(chosen)])
+    wanted = [every[name] for name in dict.fromkeys(chosen)]
     if arguments.report:
-        for name, ptx in built.items():
+        for name, ptx in build_all(wanted).items():
             print(assemble(name, ptx, 90))
     else:
-        write(list(every), built)
+        write(every, build_all(outdated(wanted)))
 
 
 if __name__ == "__main__":
