@@ -7,7 +7,7 @@ use std::time::Duration;
 use forebay_device::{Accelerator, Allotment, Batch, Device, Loaded, Slot};
 use forebay_experts::{Cache, Census, Counts, Reader, Source, Traffic, Vram, VramSettings};
 use forebay_program::{Input, Op, Program};
-use forebay_state::{Pool, Sequence};
+use forebay_state::{Pool, Sequence, Store};
 
 use crate::fingerprint::fingerprint;
 use crate::inputs::{Inputs, Tokens, load_params};
@@ -213,8 +213,8 @@ impl Engine {
     }
 
     /// The device, for copies of state between runs.
-    pub fn device(&mut self) -> &mut dyn Device {
-        self.placement.device()
+    pub fn device(&mut self) -> &mut dyn Store {
+        &mut self.placement
     }
 
     /// A digest of all that can change a bit of state. It reads samples of every tensor.
@@ -224,12 +224,12 @@ impl Engine {
 
     /// An empty sequence.
     pub fn start(&mut self) -> Result<Sequence, Error> {
-        Ok(self.pool.start(self.placement.device())?)
+        Ok(self.pool.start(&mut self.placement)?)
     }
 
     /// An independent copy of a sequence.
     pub fn fork(&mut self, from: &Sequence) -> Result<Sequence, Error> {
-        Ok(self.pool.fork(self.placement.device(), from)?)
+        Ok(self.pool.fork(&mut self.placement, from)?)
     }
 
     /// Appends tokens to sequences, in as few steps as the plan allows.
@@ -254,7 +254,7 @@ impl Engine {
 
             let finite = self.placement.device().knows_logits_finite()?;
             let logits = self.placement.device().read(self.program.logits)?;
-            let mut logits = logits.chunks_exact(self.program.vocab);
+            let mut logits = logits.chunks_exact(self.program.width(self.program.logits));
             let mut yielded = Vec::new();
             for piece in &pieces {
                 let end = feeds[piece.feed].sequence.tokens().len() + piece.tokens.len();

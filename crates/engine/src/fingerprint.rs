@@ -29,7 +29,7 @@ fn matrices(program: &Program) -> impl Iterator<Item = &Matrix> {
     let tables = program.inputs.iter().flat_map(|(_, input)| match input {
         Input::Embedding(table) | Input::Ngrams(table, _) => &table.0[..],
         Input::Routes(table, _) => std::slice::from_ref(table),
-        Input::Angles { .. } => &[],
+        Input::Angles { .. } | Input::Carried(_) => &[],
     });
     let hashes = program.inputs.iter().filter_map(|(_, input)| match input {
         Input::Ngrams(_, hash) => Some([&hash.multipliers, &hash.sizes, &hash.offsets]),

@@ -195,6 +195,7 @@ impl Inputs {
                         (*cos, *sin) = (exact_cos as f32, exact_sin as f32);
                     }
                 }
+                Input::Carried(_) => unreachable!("the stage copies these"),
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ pub mod plan;
 pub use executor::{Engine, Feed, Logits, Observer};
 pub use fingerprint::NUMERICS;
 pub use forebay_experts::{Census, Tier};
-pub use forebay_state::Sequence;
+pub use forebay_state::{Sequence, Store};
 
 /// Why a model could not be loaded or a step not run.
 #[derive(Debug, thiserror::Error)]

@@ -136,3 +136,36 @@ impl Placement {
         work.and(waited.map_err(Error::from))
     }
 }
+
+impl forebay_state::Store for Placement {
+    fn copy_page(
+        &mut self,
+        from: forebay_device::PageId,
+        to: forebay_device::PageId,
+    ) -> forebay_state::Copied {
+        self.device().copy_page(from, to)
+    }
+    fn set_block(
+        &mut self,
+        from: Option<forebay_device::BlockId>,
+        to: forebay_device::BlockId,
+    ) -> forebay_state::Copied {
+        self.device().set_block(from, to)
+    }
+    fn read_state(
+        &mut self,
+        part: forebay_device::StatePart,
+        offset: usize,
+        out: &mut [u8],
+    ) -> forebay_state::Copied {
+        self.device().read_state(part, offset, out)
+    }
+    fn write_state(
+        &mut self,
+        part: forebay_device::StatePart,
+        offset: usize,
+        bytes: &[u8],
+    ) -> forebay_state::Copied {
+        self.device().write_state(part, offset, bytes)
+    }
+}

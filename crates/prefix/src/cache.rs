@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use forebay_device::{Device, StateLayout, StatePart};
+use forebay_device::{StateLayout, StatePart};
 use forebay_program::PAGE;
-use forebay_state::{Error, Page, Pool, Sequence};
+use forebay_state::{Error, Page, Pool, Sequence, Store};
 
 use crate::Folder;
 use crate::tiers::{MOST_ENTRIES, PASSAGE, Tiers};
@@ -107,7 +107,7 @@ impl Prefixes {
     /// lacks a block, or pages for all the tokens and `headroom` pages more.
     pub fn resume(
         &mut self,
-        device: &mut dyn Device,
+        device: &mut dyn Store,
         tokens: &[u32],
         headroom: usize,
     ) -> Result<Option<Resumed>, Error> {
@@ -137,7 +137,7 @@ impl Prefixes {
     /// `None` if a record proved unusable, and is now forgotten.
     fn restore(
         &mut self,
-        device: &mut dyn Device,
+        device: &mut dyn Store,
         tokens: &[u32],
         path: &Path,
         held: Vec<Option<Page>>,
@@ -167,7 +167,7 @@ impl Prefixes {
         Ok(whole.then_some(sequence))
     }
 
-    fn free_pages(&mut self, device: &mut dyn Device, count: usize) -> Result<(), Error> {
+    fn free_pages(&mut self, device: &mut dyn Store, count: usize) -> Result<(), Error> {
         while self.pool.free().pages < count {
             if !self.tiers.evict_page(device)? {
                 return Err(Error::Exhausted);
@@ -176,7 +176,7 @@ impl Prefixes {
         Ok(())
     }
 
-    fn page(&mut self, device: &mut dyn Device) -> Result<Page, Error> {
+    fn page(&mut self, device: &mut dyn Store) -> Result<Page, Error> {
         self.free_pages(device, 1)?;
         self.pool.page()
     }
@@ -184,7 +184,7 @@ impl Prefixes {
     /// Makes room for `count` more tokens in a sequence, with idle pages if need be.
     pub fn reserve(
         &mut self,
-        device: &mut dyn Device,
+        device: &mut dyn Store,
         sequence: &mut Sequence,
         count: usize,
     ) -> Result<(), Error> {
@@ -196,7 +196,7 @@ impl Prefixes {
     /// Remembers a sequence as it is now. It may go on, since it only adds to the pages that are shared.
     pub fn save(
         &mut self,
-        device: &mut dyn Device,
+        device: &mut dyn Store,
         sequence: &Sequence,
         occasion: Occasion,
     ) -> Result<(), Error> {
@@ -230,7 +230,7 @@ impl Prefixes {
 
     /// Moves idle pages beyond a context's worth off the device, so that the pool touches no more memory than
     /// its sequences need.
-    pub fn trim(&mut self, device: &mut dyn Device) -> Result<(), Error> {
+    pub fn trim(&mut self, device: &mut dyn Store) -> Result<(), Error> {
         while self.tiers.idle().count() > self.most_idle && self.tiers.evict_page(device)? {}
         Ok(())
     }
@@ -239,7 +239,7 @@ impl Prefixes {
     /// Says whether it came to an end.
     pub fn flush(
         &mut self,
-        device: &mut dyn Device,
+        device: &mut dyn Store,
         least: Occasion,
         proceed: &dyn Fn() -> bool,
     ) -> Result<bool, Error> {

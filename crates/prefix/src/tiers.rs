@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use forebay_device::{ALIGN, Device, Error, Pages, StateLayout, StatePart};
-use forebay_state::Page;
+use forebay_device::{ALIGN, Error, Pages, StateLayout, StatePart};
+use forebay_state::{Page, Store};
 
 use crate::folder::Folder;
 use crate::record::{self, Encoder};
@@ -168,14 +168,14 @@ impl Tiers {
     }
 
     /// Frees an idle page of the device, if there is one.
-    pub fn evict_page(&mut self, device: &mut dyn Device) -> Result<bool, Error> {
+    pub fn evict_page(&mut self, device: &mut dyn Store) -> Result<bool, Error> {
         let Some(key) = self.lowest(self.idle()) else { return Ok(false) };
         let page = self.device.remove(&key).expect("an idle page");
         self.keep(device, &key, StatePart::Page(page.id())).map(|()| true)
     }
 
     /// Finds a place in RAM or on disk for an entry that the device is about to lose, or forgets it.
-    pub fn keep(&mut self, device: &mut dyn Device, key: &Key, part: StatePart) -> Result<(), Error> {
+    pub fn keep(&mut self, device: &mut dyn Store, key: &Key, part: StatePart) -> Result<(), Error> {
         let result = match self.copy_to_ram(device, key, part) {
             Ok(false) => self.spill(device, key, Origin::Device(part)),
             other => other.map(drop),
@@ -184,7 +184,7 @@ impl Tiers {
         result
     }
 
-    fn copy_to_ram(&mut self, device: &mut dyn Device, key: &Key, part: StatePart) -> Result<bool, Error> {
+    fn copy_to_ram(&mut self, device: &mut dyn Store, key: &Key, part: StatePart) -> Result<bool, Error> {
         let Some(kind) = self.kind(key).filter(|_| !self.ram.contains_key(key)) else { return Ok(true) };
         let size = self.ram_size(kind);
         // Whatever its worth, a new prompt gets a chance to be continued, though not the only place.
@@ -207,7 +207,7 @@ impl Tiers {
         Ok(true)
     }
 
-    fn evict_from_ram(&mut self, device: &mut dyn Device, key: &Key) -> Result<(), Error> {
+    fn evict_from_ram(&mut self, device: &mut dyn Store, key: &Key) -> Result<(), Error> {
         if !self.device.contains_key(key) {
             self.spill(device, key, Origin::Ram)?;
         }
@@ -219,7 +219,7 @@ impl Tiers {
     }
 
     /// Snapshots taken in passing are many and seldom used, so they are not worth the drive's wear.
-    fn spill(&mut self, device: &mut dyn Device, key: &Key, from: Origin) -> Result<(), Error> {
+    fn spill(&mut self, device: &mut dyn Store, key: &Key, from: Origin) -> Result<(), Error> {
         if self.kind(key) == Some(Kind::Snapshot(Occasion::Passing)) {
             Ok(())
         } else {
@@ -245,7 +245,7 @@ impl Tiers {
     }
 
     /// Writes an entry to disk if it is worth the room. A failed write costs only the record.
-    pub fn store(&mut self, device: &mut dyn Device, key: &Key, from: Origin) -> Result<(), Error> {
+    pub fn store(&mut self, device: &mut dyn Store, key: &Key, from: Origin) -> Result<(), Error> {
         let Some(entry) = self.tree.get(key).filter(|_| !self.is_on_disk(key)) else { return Ok(()) };
         let len = self.bytes(entry.label.kind);
         let size = record::size(&entry.label, len);
@@ -282,7 +282,7 @@ impl Tiers {
     }
 
     /// Copies an entry to the device. If its record proves damaged or gone, forgets it and says no.
-    pub fn fetch(&mut self, device: &mut dyn Device, key: &Key, to: StatePart) -> Result<bool, Error> {
+    pub fn fetch(&mut self, device: &mut dyn Store, key: &Key, to: StatePart) -> Result<bool, Error> {
         if let Some(bytes) = self.ram.get(key) {
             return device.write_state(to, 0, bytes).map(|()| true);
         }

@@ -70,6 +70,8 @@ pub enum Input {
         /// Positions below it count as 0.
         lag: usize,
     },
+    /// In a [`Part`](crate::Part): entries of the result of the part before, from this one on.
+    Carried(usize),
 }
 
 impl Table {

@@ -6,12 +6,14 @@
 mod builder;
 mod input;
 mod op;
+mod part;
 mod scratch;
 
 pub use builder::{Builder, ShapeError};
 use forebay_format::Matrix;
 pub use input::{Input, Integers, NgramHash, Table};
 pub use op::*;
+pub use part::Part;
 pub use scratch::{Place, Scratch};
 
 /// Positions in a page of state. Every log's stride divides it.

@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use forebay_device::{BlockId, Device, PageId, Segment, StateSize};
+use forebay_device::{BlockId, PageId, Segment, StatePart, StateSize};
 use forebay_program::PAGE;
 
 /// Why state is not to be had.
@@ -21,6 +21,18 @@ pub enum Error {
     #[error(transparent)]
     Device(#[from] forebay_device::Error),
 }
+
+/// The devices that hold a model's state, as one. The methods are those of [`forebay_device::Device`].
+#[allow(missing_docs)]
+pub trait Store {
+    fn copy_page(&mut self, from: PageId, to: PageId) -> Copied;
+    fn set_block(&mut self, from: Option<BlockId>, to: BlockId) -> Copied;
+    fn read_state(&mut self, part: StatePart, offset: usize, out: &mut [u8]) -> Copied;
+    fn write_state(&mut self, part: StatePart, offset: usize, bytes: &[u8]) -> Copied;
+}
+
+/// The outcome of a copy.
+pub type Copied = Result<(), forebay_device::Error>;
 
 /// Unused indices. The latest returned is the next taken, so that little memory is touched.
 #[derive(Clone)]
@@ -108,14 +120,14 @@ impl Pool {
     }
 
     /// An empty sequence.
-    pub fn start(&self, device: &mut dyn Device) -> Result<Sequence, Error> {
+    pub fn start(&self, device: &mut dyn Store) -> Result<Sequence, Error> {
         let sequence = self.assemble(&[], Vec::new())?;
         device.set_block(None, sequence.block())?;
         Ok(sequence)
     }
 
     /// An independent copy, which shares the full pages.
-    pub fn fork(&self, device: &mut dyn Device, from: &Sequence) -> Result<Sequence, Error> {
+    pub fn fork(&self, device: &mut dyn Store, from: &Sequence) -> Result<Sequence, Error> {
         from.check()?;
         let full = from.tokens.len() / PAGE;
         let mut pages = from.pages[..full].to_vec();

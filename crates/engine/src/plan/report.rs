@@ -123,7 +123,7 @@ impl Report {
             let parts = match input {
                 Input::Embedding(table) | Input::Ngrams(table, _) => &table.0[..],
                 Input::Routes(table, _) => std::slice::from_ref(table),
-                Input::Angles { .. } => continue,
+                Input::Angles { .. } | Input::Carried(_) => continue,
             };
             tables += parts.iter().map(|part| part.bytes()).sum::<usize>();
             table_rows += parts[0].format.row_bytes(program.width(*value));
