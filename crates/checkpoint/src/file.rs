@@ -1,10 +1,10 @@
 //! Reading the front of a weight file without trusting the lengths in it.
 
-use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use crate::Error;
+use crate::store::Store;
 
 /// Real headers reach about 15 MB, most of it a GGUF's vocabulary.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
@@ -14,12 +14,7 @@ pub(crate) struct Cursor<'a> {
     pub path: &'a Path,
     pub size: u64,
     pub position: u64,
-    reader: BufReader<File>,
-}
-
-/// Other faults than absence are left for opening the file to report.
-pub(crate) fn is_absent(path: &Path) -> bool {
-    matches!(path.try_exists(), Ok(false))
+    reader: BufReader<Box<dyn Read + 'a>>,
 }
 
 pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Error> {
@@ -30,16 +25,11 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Error>
 }
 
 impl<'a> Cursor<'a> {
-    pub fn open(path: &'a Path) -> Result<Self, Error> {
-        // Checked before opening, which would block on a pipe.
-        let stat = fs::metadata(path).map_err(Error::io(path))?;
-        if !stat.is_file() {
-            let reason = "weights must lie in a regular file".into();
-            return Err(Error::UnsupportedFile { path: path.into(), reason });
-        }
-        let mut reader = BufReader::with_capacity(64 << 10, File::open(path).map_err(Error::io(path))?);
+    pub fn open(store: Store<'a>, path: &'a Path) -> Result<Self, Error> {
+        let (size, bytes) = store.open(path)?;
+        let mut reader = BufReader::with_capacity(64 << 10, bytes);
         refuse_lfs_pointer(path, reader.fill_buf().map_err(Error::io(path))?)?;
-        Ok(Self { path, size: stat.len(), position: 0, reader })
+        Ok(Self { path, size, position: 0, reader })
     }
 
     /// Checks that `len` more bytes of header can follow.

@@ -22,8 +22,11 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value, Error> {
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let file = File::open(path).map_err(Error::io(path))?;
+    parse(path, file.metadata().map_err(Error::io(path))?.len(), file)
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(path: &Path, size: u64, file: impl Read) -> Result<T, Error> {
     let too_large = || Error::Limit { path: path.into(), what: "bytes of JSON", limit: MAX_BYTES };
-    let size = file.metadata().map_err(Error::io(path))?.len();
     if size > MAX_BYTES {
         return Err(too_large());
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -141,16 +142,25 @@ pub struct Index {
     pub(crate) total_size: Option<u64>,
 }
 
+#[derive(Deserialize)]
+pub(crate) struct StoredIndex {
+    weight_map: Members<String>,
+    #[serde(default)]
+    metadata: serde_json::Value,
+}
+
 impl Index {
     /// Reads an index, and checks that its shards stay inside the model's folder.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Stored {
-            weight_map: Members<String>,
-            #[serde(default)]
-            metadata: serde_json::Value,
-        }
-        let stored: Stored = json::read(path)?;
+        Self::check(path, json::read(path)?)
+    }
+
+    /// As [`Self::read`], for `size` bytes that `path` only names.
+    pub fn parse(path: &Path, size: u64, bytes: impl Read) -> Result<Self, Error> {
+        Self::check(path, json::parse(path, size, bytes)?)
+    }
+
+    pub(crate) fn check(path: &Path, stored: StoredIndex) -> Result<Self, Error> {
         let mut shards = BTreeMap::<String, Vec<String>>::new();
         for (tensor, shard) in stored.weight_map.0 {
             shards.entry(shard).or_default().push(tensor);

@@ -10,8 +10,10 @@ mod gguf;
 mod json;
 pub mod layout;
 mod safetensors;
+mod store;
 mod tensors;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use forebay_format::Matrix;
@@ -21,6 +23,8 @@ pub use error::Error;
 pub use json::read_json;
 use layout::Layout;
 use safetensors::Signs;
+pub use store::Remote;
+use store::Store;
 use tensors::Tensors;
 
 /// A model's files, described by their headers. No tensor data is read.
@@ -29,6 +33,8 @@ pub struct Checkpoint {
     metadata: Metadata,
     tensors: Tensors,
     signs: Signs,
+    /// Of the files, if they are remote.
+    sizes: Option<HashMap<PathBuf, u64>>,
 }
 
 /// What a checkpoint says about its model.
@@ -49,21 +55,40 @@ pub enum Metadata {
 impl Checkpoint {
     /// Opens a model, given its folder or any one of its weight files.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        Self::read(path, Tensors::default())
+        Self::read(Store::Disk, layout::detect(path)?, Tensors::default())
     }
 
     /// As [`Self::open`], but files may end with their headers, and safetensors may be absent. If
     /// there is then a [`Self::gap`], the extents are good only for their sizes.
     pub fn survey(path: &Path) -> Result<Self, Error> {
-        Self::read(path, Tensors::lenient())
+        Self::read(Store::Disk, layout::detect(path)?, Tensors::lenient())
     }
 
-    fn read(path: &Path, mut tensors: Tensors) -> Result<Self, Error> {
-        let metadata = match layout::detect(path)? {
-            Layout::Safetensors { folder } => safetensors::open(folder, &mut tensors)?,
-            Layout::Gguf { part } => gguf::open(&part, &mut tensors)?,
+    /// As [`Self::open`], with the same checks, for a folder or a GGUF part that is not on this machine.
+    /// The result can be planned, but not loaded.
+    pub fn remote(path: &Path, remote: &dyn Remote) -> Result<Self, Error> {
+        let layout = match remote.sizes().contains_key(path) {
+            true => Layout::Gguf { part: path.into() },
+            false => Layout::Safetensors { folder: path.into() },
         };
-        Ok(Self { signs: Signs::among(&tensors), metadata, tensors })
+        let checkpoint = Self::read(Store::Remote(remote), layout, Tensors::default())?;
+        Ok(Self { sizes: Some(remote.sizes().clone()), ..checkpoint })
+    }
+
+    fn read(store: Store, layout: Layout, mut tensors: Tensors) -> Result<Self, Error> {
+        let metadata = match layout {
+            Layout::Safetensors { folder } => safetensors::open(store, folder, &mut tensors)?,
+            Layout::Gguf { part } => gguf::open(store, &part, &mut tensors)?,
+        };
+        Ok(Self { signs: Signs::among(&tensors), metadata, tensors, sizes: None })
+    }
+
+    /// The size of one of the model's files, such as its tokenizer, if it has that file.
+    pub fn file_size(&self, path: &Path) -> Option<u64> {
+        match &self.sizes {
+            Some(sizes) => sizes.get(path).copied(),
+            None => path.metadata().ok().map(|file| file.len()),
+        }
     }
 
     /// Why [`Self::open`] would refuse a checkpoint that was surveyed.

@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
-use forebay_checkpoint::layout::INDEX;
+use forebay_checkpoint::layout::{INDEX, Index};
 use forebay_checkpoint::read_json;
 
 use crate::listing::{Listing, is_commit};
@@ -95,14 +95,14 @@ impl Cache {
                 _ => Err(self.lacks(format!("a complete {file} of {name}"))),
             }
         };
+        let index = || Ok(Index::read(&require(INDEX)?)?);
         let selection = match &listing {
-            Some(listing) => select(name, listing.paths(), || require(INDEX))?,
+            Some(listing) => select(name, listing.paths(), index)?,
             // Older clients keep no listing, so all that is known is what they fetched.
             None => {
                 let fetched = files_under(&snapshot);
                 let paths = fetched.iter().map(String::as_str).chain(TOKENIZER);
-                select(name, paths, || require(INDEX))
-                    .map_err(|_| self.lacks(format!("a complete {name}")))?
+                select(name, paths, index).map_err(|_| self.lacks(format!("a complete {name}")))?
             }
         };
         selection.files.iter().try_for_each(|file| require(file).map(drop))?;

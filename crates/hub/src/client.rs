@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::Read;
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -16,6 +16,8 @@ use ureq::{Agent, Body};
 use crate::listing::{Entry, Listing, is_commit};
 use crate::{Error, Name, Settings};
 
+/// Files whose headers are read at once.
+pub(crate) const CONNECTIONS: usize = 8;
 /// Few, so that someone with no network soon hears of it.
 const API_RETRIES: u32 = 2;
 const MAX_PAGE_BYTES: u64 = 16 << 20;
@@ -79,6 +81,9 @@ impl<'a> Client<'a> {
             .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // The hub redirects to a second host.
+            .max_idle_connections(2 * CONNECTIONS)
+            .max_idle_connections_per_host(CONNECTIONS)
             .timeout_resolve(stall)
             .timeout_connect(stall)
             .timeout_per_read(stall)
@@ -128,15 +133,66 @@ impl<'a> Client<'a> {
 
     /// A file's bytes and where they begin: at `from`, or at 0 if the server cannot resume.
     pub fn file(&self, commit: &str, file: &str, from: u64) -> Result<(impl Read + use<>, u64), Error> {
-        let route = format!("{}/resolve/{commit}/{}", self.repository, utf8_percent_encode(file, ESCAPED));
-        let response = self.get(&route, file, from)?;
-        let range = header(&response, "content-range").unwrap_or_default();
-        let start = match response.status().as_u16() {
-            200 => 0,
-            206 if range.starts_with(&format!("bytes {from}-")) => from,
-            status => return Err(self.unusable(file, format!("HTTP {status} with the range {range:?}"))),
-        };
+        let (response, start) = self.range(commit, file, from, None)?;
         Ok((response.into_body().into_reader(), start))
+    }
+
+    /// Lengthens `bytes`, which are the front of a file of `size` bytes, to `end`.
+    pub fn front(
+        &self,
+        commit: &str,
+        file: &str,
+        size: u64,
+        bytes: &mut Vec<u8>,
+        end: u64,
+    ) -> Result<(), Error> {
+        self.retry(|| {
+            let from = bytes.len() as u64;
+            if from >= end {
+                return Ok(());
+            }
+            let (response, start) = self.range(commit, file, from, Some(end))?;
+            let total = match response.status().as_u16() {
+                200 => response.body().content_length(),
+                _ => {
+                    header(&response, "content-range").and_then(|range| range.split_once('/')?.1.parse().ok())
+                }
+            };
+            if let Some(total) = total.filter(|&total| total != size) {
+                return Err(self.unusable(file, format!("it has {total} bytes, but is listed with {size}")));
+            }
+            let mut body = response.into_body().into_reader();
+            // Asking for a byte more finds the end of a range, which frees the connection for the next.
+            let read = io::copy(&mut body.by_ref().take(from - start), &mut io::sink())
+                .and_then(|_| body.take(end - from + 1).read_to_end(bytes));
+            bytes.truncate(end as usize);
+            match (read, bytes.len() as u64) {
+                (_, len) if len == end => Ok(()),
+                (Ok(_), len) => Err(self.network(file, format!("it ended at {len} of {size} bytes"))),
+                (Err(cause), _) => Err(self.network(file, cause)),
+            }
+        })
+    }
+
+    fn range(
+        &self,
+        commit: &str,
+        file: &str,
+        from: u64,
+        end: Option<u64>,
+    ) -> Result<(Response<Body>, u64), Error> {
+        let route = format!("{}/resolve/{commit}/{}", self.repository, utf8_percent_encode(file, ESCAPED));
+        let asked = match end {
+            Some(end) => Some(format!("bytes={from}-{}", end - 1)),
+            None => (from > 0).then(|| format!("bytes={from}-")),
+        };
+        let response = self.get(&route, file, asked)?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        match response.status().as_u16() {
+            200 => Ok((response, 0)),
+            206 if range.starts_with(&format!("bytes {from}-")) => Ok((response, from)),
+            status => Err(self.unusable(file, format!("HTTP {status} with the range {range:?}"))),
+        }
     }
 
     /// Waits before a retry. `retries` came before it.
@@ -147,13 +203,16 @@ impl<'a> Client<'a> {
     /// One page, and the query for the next.
     fn api<T: DeserializeOwned>(&self, route: &str) -> Result<(T, Option<String>), Error> {
         let what = self.repository;
-        let attempt = || {
-            let response = self.get(&format!("api/models/{what}/{route}"), what, 0)?;
+        self.retry(|| {
+            let response = self.get(&format!("api/models/{what}/{route}"), what, None)?;
             let next = next_query(&response);
             let body = response.into_body().into_with_config().limit(MAX_PAGE_BYTES).read_to_vec();
             let value = serde_json::from_slice(&body.map_err(|cause| self.network(what, cause))?);
             Ok((value.map_err(|cause| self.unusable(what, format!("not the hub's JSON ({cause})")))?, next))
-        };
+        })
+    }
+
+    fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
         for retries in 0..API_RETRIES {
             match attempt() {
                 Err(error) if Error::is_transient(&error) => self.pause(retries),
@@ -163,14 +222,14 @@ impl<'a> Client<'a> {
         attempt()
     }
 
-    fn get(&self, route: &str, what: &str, from: u64) -> Result<Response<Body>, Error> {
+    fn get(&self, route: &str, what: &str, range: Option<String>) -> Result<Response<Body>, Error> {
         let endpoint = self.settings.endpoint.clone();
         let mut request = self.agent.get(format!("{endpoint}/{route}")).header("accept-encoding", "identity");
         if let Some(token) = &self.settings.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if from > 0 {
-            request = request.header("range", format!("bytes={from}-"));
+        if let Some(range) = range {
+            request = request.header("range", range);
         }
         let response = request.call().map_err(|cause| self.network(what, cause))?;
         if response.status().is_success() {

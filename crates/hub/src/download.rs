@@ -42,6 +42,26 @@ pub enum Stage {
     Retrying,
 }
 
+/// What fetching a model would take.
+#[derive(Clone, Debug)]
+pub struct Download {
+    /// The size of the whole model.
+    pub total: u64,
+    /// The bytes of it that the cache lacks.
+    pub needed: u64,
+    /// The bytes that the cache's disk has free.
+    pub free: u64,
+    /// The cache's folder.
+    pub cache: PathBuf,
+}
+
+impl Download {
+    /// Whether the disk has room.
+    pub fn fits(&self) -> bool {
+        self.needed <= self.free
+    }
+}
+
 /// Takes a stage and the bytes done of one file.
 type Report<'a> = &'a mut dyn FnMut(Stage, u64);
 
@@ -61,19 +81,13 @@ struct Wanted<'a> {
 impl Job<'_> {
     /// Completes `files` in the commit's snapshot. Each must be in the listing.
     pub fn run(&self, files: &[String], progress: &mut dyn FnMut(Progress)) -> Result<(), Error> {
-        let (mut done, mut total, mut missing) = (0_u64, 0_u64, Vec::new());
-        for file in files {
-            let entry = &self.listing.files[file];
-            let hash = entry.hash().ok_or_else(|| self.client.unusable(file, "its hash is malformed"))?;
-            let wanted = Wanted { file, hash, entry };
-            total = total.saturating_add(entry.size);
-            if self.has(&wanted) {
-                done = done.saturating_add(entry.size);
-            } else {
-                missing.push(wanted);
-            }
+        let (download, missing) = self.prepare(files)?;
+        if !download.fits() {
+            let Download { cache, needed, free, .. } = download;
+            return Err(Error::DiskSpace { cache, needed, free });
         }
-        self.check_space(&missing)?;
+        let total = download.total;
+        let mut done = missing.iter().fold(total, |rest, wanted| rest.saturating_sub(wanted.entry.size));
         // Saved first, so that a snapshot that is cut short can be told from a complete one.
         self.cache.save_listing(self.commit, self.listing)?;
 
@@ -95,7 +109,19 @@ impl Job<'_> {
         cache::size(&self.cache.snapshot(self.commit).join(wanted.file)) == Some(wanted.entry.size)
     }
 
-    fn check_space(&self, missing: &[Wanted]) -> Result<(), Error> {
+    /// What [`Self::run`] would take. It writes nothing.
+    pub fn weigh(&self, files: &[String]) -> Result<Download, Error> {
+        Ok(self.prepare(files)?.0)
+    }
+
+    fn prepare<'a>(&'a self, files: &'a [String]) -> Result<(Download, Vec<Wanted<'a>>), Error> {
+        let (mut total, mut missing) = (0_u64, Vec::new());
+        for file in files {
+            let entry = &self.listing.files[file];
+            let hash = entry.hash().ok_or_else(|| self.client.unusable(file, "its hash is malformed"))?;
+            total = total.saturating_add(entry.size);
+            missing.extend(Some(Wanted { file, hash, entry }).filter(|wanted| !self.has(wanted)));
+        }
         let blobs: HashMap<_, _> = missing.iter().map(|wanted| (wanted.hash, wanted.entry.size)).collect();
         let needed = blobs.into_iter().fold(0_u64, |sum, (hash, size)| {
             let whole = cache::size(&self.cache.blob(hash)).filter(|&held| held == size);
@@ -106,10 +132,7 @@ impl Job<'_> {
         let blobs = self.cache.blob("");
         let existing = blobs.ancestors().find(|folder| folder.exists()).unwrap_or(".".as_ref());
         let free = fs4::available_space(existing).map_err(Error::io(existing))?;
-        if needed > free {
-            return Err(Error::DiskSpace { cache: self.cache.root.clone(), needed, free });
-        }
-        Ok(())
+        Ok((Download { total, needed, free, cache: self.cache.root.clone() }, missing))
     }
 
     fn complete_blob(&self, wanted: &Wanted, report: Report) -> Result<(), Error> {

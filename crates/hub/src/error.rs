@@ -52,8 +52,15 @@ pub enum Error {
     Choose { repository: String, problem: String, choices: Vec<String> },
     #[error("{repository} is incomplete: it lacks {file:?}; use another release of the model")]
     Incomplete { repository: String, file: String },
+    #[error("the published {path} is damaged: {fault}; use another release of the model")]
+    Damaged { path: PathBuf, fault: String },
+    #[error(
+        "{repository} is damaged or beyond Forebay's limits: its headers come to more than {}",
+        ByteSize(crate::headers::MAX_BYTES)
+    )]
+    HugeHeaders { repository: String },
     #[error(transparent)]
-    Index(#[from] forebay_checkpoint::Error),
+    Checkpoint(#[from] forebay_checkpoint::Error),
 }
 
 fn advice(status: u16) -> &'static str {

@@ -7,6 +7,7 @@ mod cache;
 mod client;
 mod download;
 mod error;
+mod headers;
 mod listing;
 mod name;
 mod select;
@@ -16,9 +17,11 @@ use std::path::PathBuf;
 
 use cache::Cache;
 use client::Client;
-pub use download::{Progress, Stage};
+pub use download::{Download, Progress, Stage};
 pub use error::Error;
-use forebay_checkpoint::layout::INDEX;
+use forebay_checkpoint::Checkpoint;
+use forebay_checkpoint::layout::{INDEX, Index};
+use headers::Headers;
 pub use name::Name;
 use select::select;
 pub use settings::Settings;
@@ -26,6 +29,15 @@ pub use settings::Settings;
 /// A Hugging Face server and the local cache of it.
 pub struct Hub {
     settings: Settings,
+}
+
+/// What is known of a model without downloading it.
+#[derive(Debug)]
+pub enum Survey {
+    /// It is complete in the cache: its folder, or its first GGUF part.
+    Cached(PathBuf),
+    /// Its headers, which are good for a plan alone, and what the rest would take.
+    Remote(Box<Checkpoint>, Download),
 }
 
 impl Hub {
@@ -57,10 +69,27 @@ impl Hub {
 
         let selection = select(name, listing.paths(), || {
             download.run(&[INDEX.into()], &mut |_| {})?;
-            Ok(snapshot.join(INDEX))
+            Ok(Index::read(&snapshot.join(INDEX))?)
         })?;
         download.run(&selection.files, &mut progress)?;
         cache.set_main(&commit)?;
         Ok(selection.path_in(snapshot))
+    }
+
+    /// Reads the headers of the files that [`Self::fetch`] would download. It writes nothing.
+    pub fn survey(&self, name: &Name) -> Result<Survey, Error> {
+        let cache = Cache::new(&self.settings.cache, name);
+        match cache.find(name) {
+            Err(_) if !self.settings.offline => {}
+            found => return found.map(Survey::Cached),
+        }
+        let client = Client::new(&self.settings, name);
+        let commit = client.main_commit()?;
+        let listing = client.listing(&commit)?;
+        let download = download::Job { client: &client, cache: &cache, commit: &commit, listing: &listing };
+
+        let headers = Headers::new(&client, name, &commit, &listing);
+        let selection = select(name, listing.paths(), || headers.index())?;
+        Ok(Survey::Remote(headers.checkpoint(&selection)?.into(), download.weigh(&selection.files)?))
     }
 }

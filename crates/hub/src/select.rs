@@ -23,11 +23,11 @@ impl Selection {
     }
 }
 
-/// `index` is asked for a local copy of the repository's index, if that is needed.
+/// `index` is asked for the repository's index, if that is needed.
 pub(crate) fn select<'a>(
     name: &Name,
     paths: impl Iterator<Item = &'a str>,
-    index: impl FnOnce() -> Result<PathBuf, Error>,
+    index: impl FnOnce() -> Result<Index, Error>,
 ) -> Result<Selection, Error> {
     let paths: BTreeSet<_> = paths.filter(|path| stays_inside(path)).collect();
     let ggufs = Ggufs::new(gguf_models(paths.iter().copied()));
@@ -41,7 +41,7 @@ pub(crate) fn select<'a>(
             if paths.contains(SINGLE) {
                 files.push(SINGLE.into());
             } else {
-                files.extend([INDEX].into_iter().chain(Index::read(&index()?)?.shards()).map(String::from));
+                files.extend([INDEX].into_iter().chain(index()?.shards()).map(String::from));
             }
             files
         }

@@ -1,5 +1,3 @@
-use std::fs;
-
 use forebay_checkpoint::{Checkpoint, Metadata};
 use serde_json::Value;
 
@@ -20,7 +18,7 @@ pub fn memory_bound(checkpoint: &Checkpoint) -> u64 {
     let variable = match checkpoint.metadata() {
         Metadata::Safetensors { folder, .. } => {
             let cost = |name, factor: u64| {
-                fs::metadata(folder.join(name)).map_or(0, |file| factor.saturating_mul(file.len()))
+                factor.saturating_mul(checkpoint.file_size(&folder.join(name)).unwrap_or(0))
             };
             [files::TOKENIZER_CONFIG, files::GENERATION_CONFIG, files::TEMPLATE, files::TOOL_TEMPLATE]
                 .into_iter()

@@ -9,26 +9,27 @@ use std::path::{Path, PathBuf};
 use forebay_format::Matrix;
 use serde_json::{Map, Value};
 
-use crate::file::{Cursor, is_absent};
+use crate::file::Cursor;
 use crate::layout::GgufName;
+use crate::store::Store;
 use crate::tensors::Tensors;
 use crate::{Error, Metadata};
 
-pub(crate) fn open(part: &Path, tensors: &mut Tensors) -> Result<Metadata, Error> {
+pub(crate) fn open(store: Store, part: &Path, tensors: &mut Tensors) -> Result<Metadata, Error> {
     let paths: Vec<PathBuf> = match part.file_name().and_then(|name| GgufName::parse(name.to_str()?)) {
         Some(name) => name.parts().map(|name| part.with_file_name(name)).collect(),
         None => vec![part.into()],
     };
     let total = paths.len();
-    if let Some(first) = paths.iter().find(|path| is_absent(path)) {
-        let present = paths.iter().filter(|path| !is_absent(path)).count();
+    if let Some(first) = paths.iter().find(|path| store.lacks(path)) {
+        let present = paths.iter().filter(|path| !store.lacks(path)).count();
         return Err(Error::MissingFile { path: first.into(), present, total, tensor_bytes: None });
     }
 
     let mut first = Map::new();
     let mut declared_counts = Vec::new();
     for (index, path) in paths.iter().enumerate() {
-        let keys = header::read(&mut Cursor::open(path)?, tensors)?;
+        let keys = header::read(&mut Cursor::open(store, path)?, tensors)?;
         check_place(path, &keys, index, total)?;
         declared_counts.extend(split_key(path, &keys, "split.tensors.count")?.map(|count| (path, count)));
         if index == 0 {

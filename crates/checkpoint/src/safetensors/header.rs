@@ -13,6 +13,7 @@ use crate::Error;
 use crate::file::Cursor;
 use crate::json::{Members, without_mark};
 use crate::layout::is_header_dump;
+use crate::store::Store;
 use crate::tensors::{Tensor, Tensors, elements};
 
 /// Each type's name, its bits, and its format if it needs no scales.
@@ -47,8 +48,8 @@ struct Entry<'a> {
     data_offsets: (usize, usize),
 }
 
-pub(super) fn read(path: &Path, tensors: &mut Tensors) -> Result<(), Error> {
-    let mut cursor = Cursor::open(path)?;
+pub(super) fn read(store: Store, path: &Path, tensors: &mut Tensors) -> Result<(), Error> {
+    let mut cursor = Cursor::open(store, path)?;
     let len = if is_header_dump(path) { cursor.size } else { cursor.u64()? };
     let text = cursor.bytes(len)?;
     let Members(entries) = serde_json::from_slice(without_mark(&text))

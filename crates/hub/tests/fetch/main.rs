@@ -2,6 +2,7 @@
 
 mod cache;
 mod faults;
+mod headers;
 mod mock;
 
 use std::fs;
@@ -110,6 +111,6 @@ impl Setup {
     fn shard_requests(&self) -> Vec<usize> {
         let requests =
             self.mock.take_requests().into_iter().filter(|r| r.path.starts_with(&format!("/store/{SHARD}")));
-        requests.map(|r| r.headers.get("range").map_or(0, |r| r[6..r.len() - 1].parse().unwrap())).collect()
+        requests.map(|r| r.range().map_or(0, |(from, _)| from)).collect()
     }
 }

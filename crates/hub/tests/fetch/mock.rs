@@ -54,6 +54,14 @@ fn is_large(path: &str) -> bool {
     path.ends_with(".safetensors") || path.ends_with(".gguf")
 }
 
+impl Request {
+    /// The first and the last byte that it asks for.
+    pub fn range(&self) -> Option<(usize, usize)> {
+        let (from, last) = self.headers.get("range")?["bytes=".len()..].split_once('-').unwrap();
+        Some((from.parse().unwrap(), if last.is_empty() { usize::MAX } else { last.parse().unwrap() }))
+    }
+}
+
 impl Reply {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
         Self { status, headers: Vec::new(), body: body.into(), cut: None, stall: false }
@@ -155,10 +163,10 @@ impl Mock {
         } else if let Some(bytes) =
             path.strip_prefix("/store/").and_then(|rest| files.get(rest.split_once('?')?.0))
         {
-            let Some(range) = request.headers.get("range") else { return Reply::new(200, &**bytes) };
-            let from: usize = range["bytes=".len()..range.len() - 1].parse().unwrap();
-            let range = format!("bytes {from}-{}/{}", bytes.len() - 1, bytes.len());
-            Reply::new(206, &bytes[from..]).header("content-range", range)
+            let Some((from, last)) = request.range() else { return Reply::new(200, &**bytes) };
+            let last = last.min(bytes.len() - 1);
+            let range = format!("bytes {from}-{last}/{}", bytes.len());
+            Reply::new(206, &bytes[from..=last]).header("content-range", range)
         } else {
             Reply::new(404, "")
         }
