@@ -8,11 +8,10 @@
 //!
 //! use forebay::{Generation, Message, Model, Options, Piece};
 //!
-//! let model = Model::open("ibm-granite/granite-3.1-1b-a400m-instruct")?;
-//! let options = Options::default();
-//! println!("{}", model.plan(&options)?);
+//! let (name, options) = ("ibm-granite/granite-3.1-1b-a400m-instruct", Options::default());
+//! println!("{}", Model::preview(name, &options)?);
 //!
-//! let mut session = model.load(&options)?;
+//! let mut session = Model::open(name)?.load(&options)?;
 //! session.chat(&[Message::user("Why is the sea salty?")], &Generation::default(), |piece| {
 //!     if let Piece::Text(text) = piece {
 //!         print!("{text}");
@@ -21,6 +20,17 @@
 //! })?;
 //! # Ok::<(), forebay::Error>(())
 //! ```
+//!
+//! | To | Call |
+//! |---|---|
+//! | See what would go where, before a download | [`Model::preview`] |
+//! | Download a model if need be, and check its headers | [`Model::open`] |
+//! | Bound the memory, or choose a device | [`Model::load`] with [`Options`] |
+//! | Reply to a conversation, or continue a text | [`Session::chat`], [`Session::complete`] |
+//! | Stream a reply, or stop it | Their listener, which hears each [`Piece`] |
+//!
+//! Calls block, and need no async runtime. Warnings, such as that of a slower fallback, go to the
+//! [`log`] crate.
 
 mod backend;
 #[doc(hidden)]

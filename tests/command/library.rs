@@ -7,6 +7,10 @@ use forebay_testbed::Case;
 
 use crate::Place;
 
+#[expect(dead_code, reason = "its `main` only passes on the arguments")]
+#[path = "../../examples/ask.rs"]
+mod example;
+
 fn load(place: &Place) -> Session {
     Model::open(&place.model).unwrap().load(&Options::default()).unwrap()
 }
@@ -67,6 +71,23 @@ fn a_listener_stops_a_prefill_or_a_reply_and_the_session_goes_on() {
             want.text
         );
     }
+}
+
+#[test]
+fn the_example_prints_the_plan_and_then_the_commands_answer() {
+    let (place, mut out) = (Place::new(Case::Granite), Vec::new());
+    example::ask(place.model.to_str().unwrap(), "Why?", &mut out).unwrap();
+    let (out, answer) =
+        (String::from_utf8(out).unwrap(), place.succeed("run Why? --temperature 0 --max-tokens 100"));
+    assert!(answer.stdout.len() > 10 && out.starts_with("granitemoe, "), "{out}");
+    assert!(out.contains(&format!("\n\n{}\n", answer.stdout)), "{out}");
+}
+
+#[test]
+fn a_preview_refuses_a_local_model_that_would_not_open() {
+    let place = Place::new(Case::Granite);
+    std::fs::remove_file(place.model.join("model.safetensors")).unwrap();
+    assert!(matches!(Model::preview(&place.model, &Options::default()), Err(Error::Model(_))));
 }
 
 #[test]
