@@ -1,6 +1,7 @@
 //! The command and the library, as users meet them.
 
 mod bad_input;
+mod completions;
 mod devices;
 mod estimates;
 mod library;
