@@ -47,3 +47,7 @@ pub use generation::{End, Generation, Message, Piece, Reply};
 pub use model::{Model, Plan};
 pub use options::{Device, Options, Precision};
 pub use session::Session;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
