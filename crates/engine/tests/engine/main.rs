@@ -1,6 +1,7 @@
 //! The engine on the project's own test models: right answers, the same bits, and faults.
 
 mod accelerated;
+mod census;
 mod faults;
 mod late;
 mod plans;
