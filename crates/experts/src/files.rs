@@ -220,6 +220,8 @@ mod tests {
         for access in [Access::Direct, Access::Cached] {
             let (path, bytes) = sample();
             let (files, bytes) = (&Files::open(&[path.to_path_buf()], access).unwrap(), &bytes);
+            read_tail(files).unwrap();
+            let refused = files.fell_back.load(Ordering::Relaxed);
             std::thread::scope(|scope| {
                 for (at, len) in [(0, 1), (7, 0), (ALIGN - 1, 2), (ALIGN, ALIGN), (5, 2 * ALIGN + 95)] {
                     let extent = Extent { file: 0, offset: at as u64, len };
@@ -231,7 +233,8 @@ mod tests {
                     });
                 }
             });
-            assert_eq!(files.bytes_read(), 0);
+            assert_eq!(files.fell_back.load(Ordering::Relaxed), refused, "a read was not aligned");
+            assert_eq!(files.bytes_read(), ALIGN as u64 + 100);
         }
     }
 

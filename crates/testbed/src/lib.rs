@@ -17,11 +17,18 @@ mod size;
 mod tensors;
 mod vocabulary;
 
+use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 pub use case::Case;
 pub use random::{random_factor, random_matrix};
 pub use size::RealWidth;
+
+/// Damages a checkpoint's file in place.
+pub fn overwrite(path: &Path, offset: u64, bytes: &[u8]) {
+    let mut file = std::fs::File::options().write(true).open(path).unwrap();
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(bytes)).unwrap();
+}
 
 /// A path in the test data that lies beside the checkout. Only ignored tests use it.
 ///

@@ -1,7 +1,6 @@
 //! Starting, stopping and dying.
 
 use std::net::TcpListener;
-use std::process::Command;
 
 use forebay_testbed::Case;
 use serde_json::{Value, json};
@@ -87,10 +86,12 @@ fn a_kill_while_saving_costs_only_the_cache() {
     }
 }
 
+/// Windows has no limit on the size of the files that a process writes.
 #[test]
+#[cfg(unix)]
 fn a_disk_that_takes_no_more_costs_only_the_cache() {
     let place = Place::new(Case::DeepseekV4Gguf);
-    let mut command = Command::new("sh");
+    let mut command = std::process::Command::new("sh");
     command.current_dir(place.folder.path()).args([
         "-c",
         r#"ulimit -f 2; exec "$@""#,

@@ -30,6 +30,12 @@ impl Server {
     }
 
     fn start(mut command: Command) -> Self {
+        // A console's events go to whole groups.
+        #[cfg(windows)]
+        std::os::windows::process::CommandExt::creation_flags(
+            &mut command,
+            windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
+        );
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let (mut stderr, mut log) = (BufReader::new(child.stderr.take().unwrap()), String::new());
         let url = loop {
@@ -76,6 +82,15 @@ impl Server {
         value.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
     }
 
+    #[cfg(windows)]
+    fn terminate(&self) {
+        use windows_sys::Win32::System::Console::{CTRL_BREAK_EVENT, GenerateConsoleCtrlEvent};
+        // SAFETY: it takes only numbers.
+        let sent = unsafe { GenerateConsoleCtrlEvent(CTRL_BREAK_EVENT, self.child.id()) };
+        assert!(sent != 0, "{}", std::io::Error::last_os_error());
+    }
+
+    #[cfg(unix)]
     fn terminate(&self) {
         let kill = format!("kill -TERM {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());

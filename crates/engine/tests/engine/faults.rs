@@ -1,8 +1,6 @@
 //! A fault fails the request, and never alters this answer or a later one.
 
-use std::fs::File;
 use std::ops::ControlFlow;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering};
 
@@ -104,8 +102,8 @@ fn bad_tokens_are_refused_before_they_touch_the_state() {
 }
 
 fn overwrite(rig: &Rig, matrix: &Matrix, byte: u8) {
-    let file = File::options().write(true).open(&rig.checkpoint.files()[matrix.data.file]).unwrap();
-    file.write_all_at(&vec![byte; matrix.data.len], matrix.data.offset).unwrap();
+    let path = &rig.checkpoint.files()[matrix.data.file];
+    forebay_testbed::overwrite(path, matrix.data.offset, &vec![byte; matrix.data.len]);
 }
 
 fn first_error(rig: &Rig) -> Error {

@@ -1,6 +1,5 @@
 //! A fault in one reply leaves the others whole.
 
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -22,8 +21,7 @@ fn a_prompt_that_meets_a_damaged_weight_fails_alone() {
         panic!("the model has an embedding");
     };
     let row = table.row(0).unwrap().data;
-    let file = std::fs::File::options().write(true).open(&rig.files[row.file]).unwrap();
-    file.write_all_at(&vec![0xff; row.len], row.offset).unwrap();
+    forebay_testbed::overwrite(&rig.files[row.file], row.offset, &vec![0xff; row.len]);
 
     let (inbox, mut prompts) = (Inbox::new(64), [1, 2, 3].map(|seed| random(seed, 40 * seed as usize)));
     prompts[1][70] = 0;

@@ -1,7 +1,6 @@
 //! State on disk.
 
 use std::fs;
-use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use forebay_device::Precision;
@@ -34,7 +33,10 @@ fn state_outlasts_a_restart_and_only_its_owner_can_read_it() {
         assert_eq!(visit(&rig, settings(2, ram), &folder, &prompt), 0);
         let other = Settings { chunk: Some(7), slots: Some(3), context: Some(700), ..roomy() };
         assert!(visit(&rig, other, &folder, &prompt) >= 598, "{case:?}");
+        // On Windows they inherit their rights.
+        #[cfg(unix)]
         for path in files(&folder).into_iter().chain([folder]) {
+            use std::os::unix::fs::PermissionsExt;
             assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
         }
     }
@@ -115,8 +117,7 @@ fn state_of_other_weights_or_another_precision_is_ignored_and_kept() {
     assert_eq!(visit(&other, roomy(), &folder, &prompt), 39, "the path is no part of the key");
     let changed = Rig::new(Case::Granite);
     let data = changed.program.banks[0].experts[1].up.data;
-    let file = fs::File::options().write(true).open(&changed.files[data.file]).unwrap();
-    file.write_all_at(&[0; 2], data.offset + data.len as u64 - 2).unwrap();
+    forebay_testbed::overwrite(&changed.files[data.file], data.offset + data.len as u64 - 2, &[0; 2]);
     assert_eq!(visit(&changed, roomy(), &folder, &prompt), 0);
     assert_eq!(visit(&rig, roomy(), &folder, &prompt), 39);
 }

@@ -5,16 +5,21 @@ use std::sync::{Mutex, PoisonError};
 
 use ash::vk;
 
+/// What to install for a loader, and for a driver.
+const PACKAGES: [&str; 2] = cfg_select! {
+    target_os = "linux" => ["libvulkan1 and the GPU's driver", "the GPU's, such as mesa-vulkan-drivers"],
+    windows => ["the GPU's driver from its maker", "the GPU's, from its maker"],
+    _ => ["the Vulkan SDK", "a conformant one"],
+};
+
 /// Why a device cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
     /// The system lacks `libvulkan`.
-    #[error("there is no Vulkan loader ({0}); install libvulkan1 and the GPU's driver, or use --device cpu")]
+    #[error("there is no Vulkan loader ({0}); install {what}, or use --device cpu", what = PACKAGES[0])]
     NoLoader(String),
     /// The loader found no driver that works.
-    #[error(
-        "the Vulkan loader finds no driver; install the GPU's, such as mesa-vulkan-drivers, or use --device cpu"
-    )]
+    #[error("the Vulkan loader finds no driver; install {}, or use --device cpu", PACKAGES[1])]
     NoDriver,
     /// The ordinal is too high.
     #[error(
