@@ -184,6 +184,15 @@ pub struct Serve {
     /// The most to keep in that folder
     #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = size, requires = "state_dir")]
     pub state_dir_size: u64,
+    /// A worker that a prompt's state may be fetched from, as the router names it. Repeat it for each
+    #[arg(long, value_name = "URL")]
+    pub peer: Vec<forebay_server::Peer>,
+    /// How long another worker may keep a hand-off waiting
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+    pub peer_timeout: u16,
+    /// How long a prompt's state waits to be fetched, and the most that fetching it may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+    pub hold_time: u16,
 }
 
 #[derive(Args)]

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::path::Path;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use forebay_engine::Engine;
@@ -108,7 +109,13 @@ fn serve(
     if arguments.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
         log::warn!("anyone who can reach {address} can use the model; set --api-key");
     }
-    let settings = forebay_server::Settings { api_key: arguments.api_key.clone(), ..Default::default() };
+    let settings = forebay_server::Settings {
+        api_key: arguments.api_key.clone(),
+        peers: arguments.peer.clone(),
+        peer_timeout: Duration::from_secs(arguments.peer_timeout.into()),
+        hold: Duration::from_secs(arguments.hold_time.into()),
+        ..Default::default()
+    };
     log::set_max_level(log::LevelFilter::Info);
     console::say(&format!("listening on http://{address}"));
 

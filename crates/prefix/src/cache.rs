@@ -8,7 +8,7 @@ use forebay_state::{Error, Page, Pool, Sequence, Store};
 
 use crate::Folder;
 use crate::tiers::{MOST_ENTRIES, PASSAGE, Tiers};
-use crate::tree::{Key, Kind, Label, Occasion, Path, Tree};
+use crate::tree::{self, Key, Kind, Label, Occasion, Path, Tree};
 
 /// A sequence that has read a start of the tokens asked for.
 pub struct Resumed {
@@ -34,7 +34,7 @@ pub struct Usage {
 /// The prefix cache of one engine.
 pub struct Prefixes {
     pool: Pool,
-    tiers: Tiers,
+    pub(crate) tiers: Tiers,
     most_idle: usize,
 }
 
@@ -58,8 +58,7 @@ impl Prefixes {
                 "no prompt will be reused, since a snapshot takes {mib} MiB; raise --prefix-cache, or give --state-dir"
             );
         }
-        let mut root = Key::default();
-        root[..16].copy_from_slice(&fingerprint.unwrap_or_default());
+        let root = tree::root(fingerprint.unwrap_or_default());
         Self {
             pool,
             tiers: Tiers::new(Tree::new(root), layout, ram, folder),
@@ -93,6 +92,15 @@ impl Prefixes {
         (path, reach)
     }
 
+    /// The same for the full pages alone, which are of use with a snapshot from elsewhere.
+    pub(crate) fn find_full_pages(&self, tokens: &[u32]) -> (Path, usize) {
+        let mut path = self.tiers.tree.find(&tokens[..tokens.len() - 1]);
+        path.pages.truncate(path.common / PAGE);
+        path.snapshots.clear();
+        let reach = path.pages.len() * PAGE;
+        (path, reach)
+    }
+
     /// Ages all that it holds by some tokens that were computed.
     pub fn age(&mut self, tokens: usize) {
         self.tiers.tree.advance(tokens);
@@ -111,8 +119,18 @@ impl Prefixes {
         tokens: &[u32],
         headroom: usize,
     ) -> Result<Option<Resumed>, Error> {
+        self.assemble(device, tokens, headroom, Self::find)
+    }
+
+    pub(crate) fn assemble(
+        &mut self,
+        device: &mut dyn Store,
+        tokens: &[u32],
+        headroom: usize,
+        find: fn(&Self, &[u32]) -> (Path, usize),
+    ) -> Result<Option<Resumed>, Error> {
         loop {
-            let (path, reach) = self.find(tokens);
+            let (path, reach) = find(self, tokens);
             let held: Vec<_> = path.pages.iter().map(|key| self.tiers.device.get(key).cloned()).collect();
             let shared = held[..reach / PAGE].iter().flatten().count();
             let (free, needed) = (self.pool.free(), tokens.len().div_ceil(PAGE) - shared + headroom);

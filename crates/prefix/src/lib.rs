@@ -7,8 +7,10 @@ mod cache;
 mod folder;
 mod record;
 mod tiers;
+mod transfer;
 mod tree;
 
 pub use cache::{Prefixes, Resumed, Usage};
 pub use folder::{Folder, FolderError};
+pub use transfer::{Incoming, Outgoing, PIECE, TransferError};
 pub use tree::{Occasion, common_len};

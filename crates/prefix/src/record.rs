@@ -27,9 +27,16 @@ const KINDS: [Kind; 5] = [
     Kind::Snapshot(Occasion::Prompt),
 ];
 
+pub const CHECKSUM: usize = 16;
+
+/// What a record of this many tokens has beside its state.
+pub const fn overhead(tokens: usize) -> usize {
+    MAGIC.len() + 4 + 32 + 4 + 4 * tokens + CHECKSUM
+}
+
 /// The size of a record with this much state.
 pub fn size(label: &Label, state: usize) -> u64 {
-    (MAGIC.len() + 4 + 32 + 4 + 4 * label.tokens.len() + state + 16) as u64
+    (overhead(label.tokens.len()) + state) as u64
 }
 
 fn invalid(problem: &str) -> io::Error {
@@ -38,7 +45,7 @@ fn invalid(problem: &str) -> io::Error {
 
 /// Takes the state in pieces.
 pub struct Encoder<W> {
-    out: W,
+    pub out: W,
     digest: Xxh3,
 }
 
@@ -58,14 +65,14 @@ impl<W: Write> Encoder<W> {
         self.out.write_all(bytes)
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
-        self.out.write_all(&self.digest.digest128().to_le_bytes())
+    pub fn finish(mut self) -> io::Result<W> {
+        self.out.write_all(&self.digest.digest128().to_le_bytes()).map(|()| self.out)
     }
 }
 
 /// Yields the state in pieces, which are not to be trusted until [`Decoder::finish`].
 pub struct Decoder<R> {
-    input: R,
+    pub input: R,
     digest: Xxh3,
 }
 

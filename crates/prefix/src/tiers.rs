@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use forebay_device::{ALIGN, Error, Pages, StateLayout, StatePart};
 use forebay_state::{Page, Store};
@@ -34,6 +36,19 @@ impl From<io::Error> for Fault {
     }
 }
 
+/// RAM that the cache does without until this is dropped.
+pub struct Loan {
+    pub bytes: Pages,
+    size: usize,
+    lent: Arc<AtomicUsize>,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.lent.fetch_sub(self.size, Relaxed);
+    }
+}
+
 pub struct Tiers {
     pub tree: Tree,
     pub layout: StateLayout,
@@ -42,6 +57,7 @@ pub struct Tiers {
     ram: BTreeMap<Key, Pages>,
     pub ram_bytes: usize,
     ram_limit: usize,
+    lent: Arc<AtomicUsize>,
     pub folder: Option<Folder>,
     /// What a sequence is being restored from.
     pub pinned: BTreeSet<Key>,
@@ -58,6 +74,7 @@ impl Tiers {
             ram: BTreeMap::new(),
             ram_bytes: 0,
             ram_limit,
+            lent: Arc::default(),
             folder,
             pinned: BTreeSet::new(),
             write_failed: false,
@@ -69,7 +86,8 @@ impl Tiers {
     /// Enters the folder's records that descend from this model's root, aged by their files' times.
     fn adopt_records(&mut self) {
         let records = self.folder.iter().flat_map(Folder::unclaimed);
-        let whole = |(label, size): &(Label, u64)| *size == record::size(label, self.bytes(label.kind));
+        let whole =
+            |(label, size): &(Label, u64)| *size == record::size(label, label.kind.bytes(&self.layout));
         let labels: Vec<_> = records.filter(whole).map(|(label, _)| label).collect();
         let Some(folder) = &mut self.folder else { return };
         let mut children = BTreeMap::<Key, Vec<&Label>>::new();
@@ -94,12 +112,8 @@ impl Tiers {
         self.limit_entries();
     }
 
-    fn bytes(&self, kind: Kind) -> usize {
-        if kind == Kind::Page { self.layout.page_bytes() } else { self.layout.block_bytes() }
-    }
-
     fn ram_size(&self, kind: Kind) -> usize {
-        self.bytes(kind).next_multiple_of(ALIGN)
+        kind.bytes(&self.layout).next_multiple_of(ALIGN)
     }
 
     fn kind(&self, key: &Key) -> Option<Kind> {
@@ -186,25 +200,41 @@ impl Tiers {
 
     fn copy_to_ram(&mut self, device: &mut dyn Store, key: &Key, part: StatePart) -> Result<bool, Error> {
         let Some(kind) = self.kind(key).filter(|_| !self.ram.contains_key(key)) else { return Ok(true) };
-        let size = self.ram_size(kind);
+        let (size, limit) = (self.ram_size(kind), self.ram_limit - self.lent.load(Relaxed));
         // Whatever its worth, a new prompt gets a chance to be continued, though not the only place.
         let is_owed = matches!(kind, Kind::Snapshot(Occasion::Progress | Occasion::Prompt));
-        while self.ram_bytes + size > self.ram_limit {
+        while self.ram_bytes + size > limit {
             let duplicate = self.lowest(self.device.keys().filter(|key| self.ram.contains_key(*key)));
             let gives_way = |lowest: &Key| is_owed && self.ram.len() > 1 || self.outranks(key, lowest);
             let lesser = || self.lowest(self.ram.keys()).filter(gives_way);
             match duplicate.or_else(lesser) {
-                Some(victim) if size <= self.ram_limit => self.evict_from_ram(device, &victim)?,
+                Some(victim) if size <= limit => self.evict_from_ram(device, &victim)?,
                 _ => return Ok(false),
             }
         }
         if self.tree.get(key).is_some() {
-            let mut copy = Pages::new(self.bytes(kind))?;
+            let mut copy = Pages::new(kind.bytes(&self.layout))?;
             device.read_state(part, 0, &mut copy)?;
             self.ram.insert(*key, copy);
             self.ram_bytes += size;
         }
         Ok(true)
+    }
+
+    /// Gives up room in RAM for a page or a block, as long as the cache keeps half.
+    pub fn lend(&mut self, device: &mut dyn Store, kind: Kind) -> Result<Option<Loan>, Error> {
+        let size = self.ram_size(kind);
+        let lent = self.lent.load(Relaxed) + size;
+        if lent > self.ram_limit / 2 {
+            return Ok(None);
+        }
+        while self.ram_bytes + lent > self.ram_limit {
+            let victim = self.lowest(self.ram.keys()).expect("nothing is being restored");
+            self.evict_from_ram(device, &victim)?;
+        }
+        let bytes = Pages::new(kind.bytes(&self.layout))?;
+        self.lent.fetch_add(size, Relaxed);
+        Ok(Some(Loan { bytes, size, lent: self.lent.clone() }))
     }
 
     fn evict_from_ram(&mut self, device: &mut dyn Store, key: &Key) -> Result<(), Error> {
@@ -247,7 +277,7 @@ impl Tiers {
     /// Writes an entry to disk if it is worth the room. A failed write costs only the record.
     pub fn store(&mut self, device: &mut dyn Store, key: &Key, from: Origin) -> Result<(), Error> {
         let Some(entry) = self.tree.get(key).filter(|_| !self.is_on_disk(key)) else { return Ok(()) };
-        let len = self.bytes(entry.label.kind);
+        let len = entry.label.kind.bytes(&self.layout);
         let size = record::size(&entry.label, len);
         if !self.clear_disk(size, Some(key)) {
             return Ok(());

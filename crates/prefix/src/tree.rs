@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use forebay_device::StateLayout;
 use forebay_program::PAGE;
 use ring::digest::{Context, SHA256};
 
@@ -34,8 +35,22 @@ pub enum Kind {
     Snapshot(Occasion),
 }
 
+impl Kind {
+    /// The size of its state.
+    pub fn bytes(self, layout: &StateLayout) -> usize {
+        if self == Self::Page { layout.page_bytes() } else { layout.block_bytes() }
+    }
+}
+
+/// The parent of every first page of the engines with this fingerprint.
+pub fn root(fingerprint: [u8; 16]) -> Key {
+    let mut root = Key::default();
+    root[..16].copy_from_slice(&fingerprint);
+    root
+}
+
 /// What a piece of state is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Label {
     /// The full page before it, or the root.
     pub parent: Key,

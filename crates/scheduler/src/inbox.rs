@@ -22,6 +22,8 @@ struct Shared {
     /// Replies that are not running, in order of arrival.
     waiting: Vec<Task>,
     arrivals: u64,
+    /// Whether there is news that the scheduler has not waited for yet.
+    stirred: bool,
     figures: Vec<Figure>,
     overview: Option<Arc<Overview>>,
 }
@@ -80,17 +82,14 @@ impl Inbox {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        self.lock().waiting.is_empty() && !self.is_closed()
+        !self.lock().stirred && !self.is_closed()
     }
 
-    /// Waits for a job or for closing, and says whether the time ran out instead.
-    pub(crate) fn stays_quiet(&self, time: Duration) -> bool {
-        let quiet = |shared: &mut Shared| shared.waiting.is_empty() && !self.is_closed();
-        self.changed
-            .wait_timeout_while(self.lock(), time, quiet)
-            .unwrap_or_else(PoisonError::into_inner)
-            .1
-            .timed_out()
+    /// Waits for a job, for news of a hand-off or for closing, and says whether one came in time.
+    pub(crate) fn await_stir(&self, time: Duration) -> bool {
+        let quiet = |shared: &mut Shared| !std::mem::take(&mut shared.stirred) && !self.is_closed();
+        let waited = self.changed.wait_timeout_while(self.lock(), time, quiet);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     pub(crate) fn publish(&self, figures: Vec<Figure>) {
@@ -103,7 +102,7 @@ impl Inbox {
 }
 
 impl Queue for Inbox {
-    fn submit(&self, job: Job) -> Result<(), Refusal> {
+    fn submit(&self, mut job: Job) -> Result<(), Refusal> {
         let tokens = Arc::new(job.prompt.to_vec());
         // An exact repeat must compute the last token again, for its logits.
         let lasting = job.lasting.min(tokens.len() - 1);
@@ -127,10 +126,17 @@ impl Queue for Inbox {
                 started: false,
                 suspect_until: 0,
                 writer,
+                handoff: job.handoff.take(),
             });
         }
-        self.changed.notify_all();
+        drop(shared);
+        self.stir();
         Ok(())
+    }
+
+    fn stir(&self) {
+        self.lock().stirred = true;
+        self.changed.notify_all();
     }
 
     fn figures(&self) -> Vec<Figure> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Overview;
+use crate::{Handoff, Overview};
 
 /// One prompt, and the replies that are wanted to it.
 pub struct Job {
@@ -12,6 +12,8 @@ pub struct Job {
     pub lasting: usize,
     /// One for each reply.
     pub writers: Vec<Box<dyn Writer>>,
+    /// It concerns the first reply. The others find its state in the cache.
+    pub handoff: Option<Handoff>,
 }
 
 /// Chooses the tokens of one reply, on the engine's thread.
@@ -37,6 +39,8 @@ pub trait Writer: Send {
 pub enum Cut {
     /// The context has no room for the last token that was chosen.
     Context,
+    /// The prompt's state is held for another worker, which writes the reply.
+    Held,
     /// The engine failed on this sequence, with this message.
     Fault(String),
     /// The scheduler is stopping.
@@ -74,6 +78,9 @@ pub trait Queue: Send + Sync {
 
     /// The state of the queue, the caches and the engine.
     fn figures(&self) -> Vec<Figure>;
+
+    /// Says that a hand-off's channel has changed.
+    fn stir(&self) {}
 
     /// The engine behind it, if there is one.
     fn overview(&self) -> Option<Arc<Overview>> {

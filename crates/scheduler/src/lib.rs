@@ -4,6 +4,7 @@
 //! knows token ids and logits, and no text.
 
 mod figures;
+mod handoff;
 mod inbox;
 mod job;
 mod overview;
@@ -14,6 +15,8 @@ mod step;
 mod task;
 
 pub use forebay_engine::Tier;
+pub use forebay_prefix::PIECE;
+pub use handoff::{CHANNEL, Claim, Fetch, Handoff, Hold, TRANSFERS};
 pub use inbox::Inbox;
 pub use job::{Cut, Figure, Job, Queue, Refusal, Writer};
 pub use overview::{Layer, Overview};

@@ -20,6 +20,10 @@ const LEAST_ROWS: usize = 128;
 /// After a step that could not be kept short, streams run alone for this part of its time.
 const STREAMS_PART: u32 = 4;
 
+/// Between steps, hand-offs may keep streams waiting for this part of a step's time, and no longer than this.
+const TRANSFERS_PART: u32 = 4;
+const TRANSFERS_BESIDE_STREAMS: Duration = Duration::from_millis(50);
+
 pub struct Pace {
     chunk: usize,
     least: usize,
@@ -27,6 +31,7 @@ pub struct Pace {
     by_page: bool,
     seconds_a_row: Option<f64>,
     streams_only_until: Instant,
+    last_step: Duration,
 }
 
 impl Pace {
@@ -35,11 +40,24 @@ impl Pace {
         let moved = plan.experts - if plan.vram.is_some() { 0 } else { plan.slots };
         let least = (moved * plan.slot_bytes / MOVED_BYTES_A_ROW).max(LEAST_ROWS);
         let by_page = needs_snapshots && least <= PAGE;
-        Self { chunk: plan.chunk, least, by_page, seconds_a_row: None, streams_only_until: Instant::now() }
+        let (streams_only_until, last_step) = (Instant::now(), Duration::ZERO);
+        Self { chunk: plan.chunk, least, by_page, seconds_a_row: None, streams_only_until, last_step }
     }
 
-    /// The tokens that each of these, oldest first, is to read in the next step.
-    pub fn share_out(&self, running: &[Running]) -> Vec<usize> {
+    /// The time that hand-offs may take before the next step. Beside prompts alone, they get as much as those.
+    pub fn for_transfers(&self, running: &[Running]) -> Duration {
+        if running.is_empty() {
+            TRANSFERS_BESIDE_STREAMS
+        } else if running.iter().any(Running::is_decoding) {
+            (self.last_step / TRANSFERS_PART).min(TRANSFERS_BESIDE_STREAMS)
+        } else {
+            self.last_step.clamp(BESIDE_STREAMS, ALONE)
+        }
+    }
+
+    /// The tokens that each of these, oldest first, is to read in the next step. A hand-off that waits
+    /// for the step's end counts as a stream.
+    pub fn share_out(&self, running: &[Running], hands_off: bool) -> Vec<usize> {
         let most = |it: &Running| {
             it.until_stop().min(if self.by_page { PAGE - it.position() % PAGE } else { usize::MAX })
         };
@@ -55,7 +73,7 @@ impl Pace {
         if prompts.is_empty() || !streams.is_empty() && Instant::now() < self.streams_only_until {
             return counts;
         }
-        let time = if streams.is_empty() { ALONE } else { BESIDE_STREAMS };
+        let time = if streams.is_empty() && !hands_off { ALONE } else { BESIDE_STREAMS };
         let timely = self.seconds_a_row.map_or(PAGE, |seconds| (time.as_secs_f64() / seconds) as usize);
         let mut rows = timely.max(self.least).min(self.chunk.saturating_sub(streams.len()).max(1));
 
@@ -84,6 +102,7 @@ impl Pace {
     }
 
     pub fn learn(&mut self, counts: &[usize], time: Duration) {
+        self.last_step = time;
         let rows: usize = counts.iter().sum();
         if rows >= self.least.min(self.chunk) && counts.iter().any(|&count| count > 1) {
             self.seconds_a_row = Some(time.as_secs_f64() / rows as f64);

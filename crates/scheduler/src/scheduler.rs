@@ -1,18 +1,21 @@
 //! Which replies run: admission, preemption, snapshots and faults.
 
+mod handoffs;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forebay_device::StateLayout;
-use forebay_engine::{Engine, Error};
-use forebay_prefix::{Folder, Occasion, Prefixes, Resumed, common_len};
+use forebay_engine::{Engine, Error, Sequence};
+use forebay_prefix::{Folder, Incoming, Occasion, Prefixes, Resumed, common_len};
 use forebay_program::PAGE;
 
 use crate::figures::{self, Totals};
+use crate::handoff::{self, Arrivals, Holds};
 use crate::pace::Pace;
 use crate::recent::Recent;
 use crate::task::{Running, Task};
-use crate::{Cut, Inbox, Overview, step};
+use crate::{Cut, Handoff, Inbox, Overview, Queue, TRANSFERS, step};
 
 /// After this long without work, the cache is written to its folder.
 const QUIET: Duration = Duration::from_secs(1);
@@ -33,6 +36,15 @@ pub struct Scheduler<'a> {
     running: Vec<Running>,
     totals: Totals,
     recent: Recent,
+    holds: Holds,
+    arrivals: Arrivals,
+    fingerprint: Option<[u8; 16]>,
+}
+
+/// How a reply comes by its state.
+enum Entry {
+    Resumed(Resumed),
+    Fetched(Box<Incoming>),
 }
 
 /// Whether the device cannot be trusted with more work.
@@ -44,20 +56,24 @@ fn is_fatal(error: &Error) -> bool {
 impl<'a> Scheduler<'a> {
     /// The RAM that it needs beside the engine's plan, with this many replies waiting.
     pub fn memory_bound(context: usize, running: usize, waiting: usize) -> usize {
-        Prefixes::BOOKKEEPING + (2 * running + waiting) * context * size_of::<u32>()
+        Prefixes::BOOKKEEPING
+            + (2 * running + waiting) * context * size_of::<u32>()
+            + handoff::memory_bound(context)
     }
 
     /// Reads the headers in the folder, and for that, samples of the weights.
     pub fn new(engine: &'a mut Engine, inbox: Arc<Inbox>, folder: Option<Folder>) -> Result<Self, Error> {
         let folder = folder.map(|folder| engine.fingerprint().map(|it| (folder, it))).transpose()?;
-        let plan = engine.plan();
+        let (plan, fingerprint) = (engine.plan(), folder.as_ref().map(|(_, it)| *it));
         let layout = StateLayout::new(engine.program(), plan.settings.precision);
         let prefixes =
             Prefixes::new(engine.pool().clone(), layout, plan.context, plan.settings.prefix_bytes(), folder);
         let pace = Pace::new(plan, prefixes.needs_snapshots());
         let (totals, recent) = (Totals::default(), Recent::new(engine));
         inbox.show(Overview::new(engine));
-        let scheduler = Self { engine, inbox, prefixes, pace, running: Vec::new(), totals, recent };
+        let (running, holds, arrivals) = Default::default();
+        let scheduler =
+            Self { engine, inbox, prefixes, pace, running, totals, recent, holds, arrivals, fingerprint };
         scheduler.publish();
         Ok(scheduler)
     }
@@ -73,6 +89,8 @@ impl<'a> Scheduler<'a> {
         let mut flushed = true;
         while !self.inbox.is_closed() {
             self.retire()?;
+            self.hold_finished()?;
+            let transfers_more = self.transfer()?;
             self.make_room()?;
             self.admit()?;
             if !self.running.is_empty() {
@@ -81,7 +99,9 @@ impl<'a> Scheduler<'a> {
                 continue;
             }
             self.publish();
-            if self.inbox.stays_quiet(if flushed { Duration::MAX } else { QUIET }) {
+            // Held state runs out of time, and clients leave, without any news.
+            let time = if flushed && !self.hands_off() { Duration::MAX } else { QUIET };
+            if !transfers_more && !self.inbox.await_stir(time) && !flushed {
                 flushed = self
                     .prefixes
                     .flush(self.engine.device(), Occasion::Progress, &|| self.inbox.is_quiet())?;
@@ -95,7 +115,8 @@ impl<'a> Scheduler<'a> {
 
     fn end_all(&mut self, cut: &Cut) {
         self.inbox.close();
-        let running = self.running.drain(..).filter(|it| !it.done).map(|it| it.task);
+        let running =
+            self.running.drain(..).filter(|it| !it.done).map(|it| it.task).chain(self.arrivals.drain());
         for mut task in running.chain(std::iter::from_fn(|| self.inbox.take(|_| true))) {
             task.writer.cut(cut.clone());
         }
@@ -103,7 +124,7 @@ impl<'a> Scheduler<'a> {
 
     fn publish(&self) {
         let mut figures = figures::list(&self.totals, self.running.len(), self.engine, &self.prefixes);
-        figures.extend(self.recent.figures());
+        figures.extend(self.recent.figures().chain(self.holds.figures()).chain(self.arrivals.figures()));
         self.inbox.publish(figures);
     }
 
@@ -153,13 +174,18 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Finds pages for the tokens just chosen. If there are none, the youngest replies wait again.
+    /// Finds pages for the tokens just chosen. If there are none, hand-offs give way, and then the youngest
+    /// replies wait again.
     fn make_room(&mut self) -> Result<(), Error> {
         let mut index = 0;
         while let Some(running) = self.running.get_mut(index) {
             let unread = running.unread();
             match self.prefixes.reserve(self.engine.device(), &mut running.sequence, unread) {
                 Ok(()) => index += 1,
+                Err(forebay_state::Error::Exhausted) if self.displace_hold(true)? => {}
+                Err(forebay_state::Error::Exhausted) if let Some(task) = self.arrivals.displace() => {
+                    self.inbox.put_back(task);
+                }
                 Err(forebay_state::Error::Exhausted) if self.running.len() > 1 => {
                     let youngest = self.release(self.running.len() - 1, Occasion::Prompt)?;
                     self.inbox.put_back(youngest);
@@ -190,44 +216,80 @@ impl<'a> Scheduler<'a> {
     /// Starts waiting replies in order, while each finds state for all its tokens.
     fn admit(&mut self) -> Result<(), Error> {
         loop {
-            let (running, prefixes) = (&mut self.running, &self.prefixes);
-            let has_slot = running.len() < self.engine.plan().sequences;
-            let next = self.inbox.take(|task| has_slot && !Self::is_anticipated(running, prefixes, task));
+            let (running, prefixes, arrivals) = (&mut self.running, &self.prefixes, &self.arrivals);
+            let has_slot = running.len() + arrivals.len() < self.engine.plan().sequences;
+            let next = self.inbox.take(|task| match task.fetches() {
+                _ if !has_slot => false,
+                true => arrivals.len() < TRANSFERS,
+                false => !arrivals.anticipates(task) && !Self::is_anticipated(running, prefixes, task),
+            });
             let Some(mut task) = next else { return Ok(()) };
-            // One that was preempted returns only when there is room to grow, or it would go again at once.
-            let headroom = if task.started { self.running.len() } else { 0 };
-            let Resumed { sequence, common } =
-                match self.prefixes.resume(self.engine.device(), &task.tokens, headroom) {
-                    Ok(Some(resumed)) => resumed,
-                    Ok(None) => {
-                        assert!(!self.running.is_empty(), "the plan has state for one whole sequence");
-                        self.inbox.put_back(task);
-                        return Ok(());
-                    }
-                    Err(error) => {
-                        self.fail(task, error.into())?;
-                        continue;
-                    }
-                };
-            let saved = sequence.tokens().len();
-            if !self.prefixes.needs_snapshots() {
-                task.stops.clear();
-            } else if common >= saved + WORTH_A_STOP
-                && task.stops.iter().all(|(stop, _)| stop.abs_diff(common) > PAGE)
-            {
-                task.stops.push((common, Occasion::Fork));
+            if task.fetches() && self.prefixes.reach(&task.tokens) + 1 == task.tokens.len() {
+                task.handoff = None;
             }
-            if !std::mem::replace(&mut task.started, true) {
-                self.totals.cached += saved;
-                task.writer.start(saved);
+            match self.enter(&task) {
+                Ok(Some(Entry::Resumed(resumed))) => self.resume(task, resumed)?,
+                Ok(Some(Entry::Fetched(state))) => {
+                    let Some(Handoff::Fetch(fetch)) = task.handoff.take() else { unreachable!("it fetches") };
+                    self.arrivals.begin(task, *state, fetch);
+                    self.inbox.stir();
+                }
+                Ok(None) => {
+                    assert!(
+                        !self.running.is_empty() || self.hands_off(),
+                        "the plan has state for one whole sequence"
+                    );
+                    self.inbox.put_back(task);
+                    return Ok(());
+                }
+                Err(error) => self.fail(task, error)?,
             }
-            let place = self.running.partition_point(|other| other.task.number < task.number);
-            self.running.insert(place, Running { task, sequence, saved, done: false });
         }
     }
 
+    /// Finds a task its room, if need be at the cost of held state.
+    fn enter(&mut self, task: &Task) -> Result<Option<Entry>, Error> {
+        loop {
+            let entry = if task.fetches() {
+                self.expect(task)?
+            } else {
+                // One that was preempted returns only when there is room to grow, or it would go again at once.
+                let headroom = if task.started { self.running.len() } else { 0 };
+                self.prefixes.resume(self.engine.device(), &task.tokens, headroom)?.map(Entry::Resumed)
+            };
+            if entry.is_some() || !self.displace_hold(false)? {
+                return Ok(entry);
+            }
+        }
+    }
+
+    fn resume(&mut self, mut task: Task, Resumed { sequence, common }: Resumed) -> Result<(), Error> {
+        let cached = sequence.tokens().len();
+        if !self.prefixes.needs_snapshots() {
+            task.stops.clear();
+        } else if common >= cached + WORTH_A_STOP
+            && task.stops.iter().all(|(stop, _)| stop.abs_diff(common) > PAGE)
+        {
+            task.stops.push((common, Occasion::Fork));
+        }
+        self.start(task, sequence, cached);
+        self.hold_finished()
+    }
+
+    /// Lets a task run, with this many of its tokens from the cache, and returns its index.
+    fn start(&mut self, mut task: Task, sequence: Sequence, cached: usize) -> usize {
+        let saved = sequence.tokens().len();
+        if !std::mem::replace(&mut task.started, true) {
+            self.totals.cached += cached;
+            task.writer.start(saved);
+        }
+        let place = self.running.partition_point(|other| other.task.number < task.number);
+        self.running.insert(place, Running { task, sequence, saved, done: false });
+        place
+    }
+
     fn step(&mut self) -> Result<(), Error> {
-        let counts = self.pace.share_out(&self.running);
+        let counts = self.pace.share_out(&self.running, self.hands_off());
         // Counted beforehand, so that a client that has its reply finds it in the figures.
         self.totals.steps += 1;
         for (running, &count) in self.running.iter().zip(&counts) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use forebay_engine::Sequence;
 use forebay_prefix::Occasion;
 
-use crate::{Cut, Writer};
+use crate::{Cut, Handoff, Writer};
 
 /// What outlasts a preemption.
 pub struct Task {
@@ -23,6 +23,8 @@ pub struct Task {
     /// It was in a step that failed, so it runs alone until it has read this many tokens.
     pub suspect_until: usize,
     pub writer: Box<dyn Writer>,
+    /// Until its state is held, or its fetch has begun.
+    pub handoff: Option<Handoff>,
 }
 
 /// A task with state on the device.
@@ -36,6 +38,14 @@ pub struct Running {
 }
 
 impl Task {
+    pub fn holds(&self) -> bool {
+        matches!(self.handoff, Some(Handoff::Hold(_)))
+    }
+
+    pub fn fetches(&self) -> bool {
+        matches!(self.handoff, Some(Handoff::Fetch(_)))
+    }
+
     /// Lets the writer choose a token, and says whether the reply goes on. A writer's panic is its own fault.
     pub fn choose(&mut self, logits: &[f32], context: usize) -> bool {
         match catch_unwind(AssertUnwindSafe(|| self.writer.next(logits))) {
@@ -68,7 +78,7 @@ impl Running {
     /// The tokens that a step may take without passing a stop.
     pub fn until_stop(&self) -> usize {
         let ahead = self.task.stops.iter().filter_map(|&(stop, _)| stop.checked_sub(self.position()));
-        ahead.filter(|&ahead| ahead > 0).fold(self.unread(), usize::min)
+        ahead.filter(|&ahead| ahead > 0).fold(self.unread() - usize::from(self.task.holds()), usize::min)
     }
 
     /// The occasion of a stop at its position.

@@ -5,5 +5,5 @@ mod http;
 mod request;
 mod service;
 
-pub use http::{Settings, memory_bound, serve};
+pub use http::{Peer, Settings, memory_bound, serve};
 pub use service::Model;

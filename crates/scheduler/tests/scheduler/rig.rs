@@ -230,7 +230,12 @@ pub fn recorder(count: usize) -> (Recorder, Pending) {
 
 /// The last three tokens stand for a generation prompt.
 pub fn job(prompt: &[u32], recorder: Recorder) -> Job {
-    Job { prompt: prompt.into(), lasting: prompt.len().saturating_sub(3), writers: vec![Box::new(recorder)] }
+    Job {
+        prompt: prompt.into(),
+        lasting: prompt.len().saturating_sub(3),
+        writers: vec![Box::new(recorder)],
+        handoff: None,
+    }
 }
 
 pub fn submit(inbox: &Inbox, prompt: &[u32], count: usize) -> Pending {

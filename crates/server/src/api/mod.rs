@@ -17,6 +17,8 @@ use axum::routing::{get, post};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+pub use choices::MAX_CHOICES;
+
 use crate::http::Error;
 
 pub fn routes() -> Router {

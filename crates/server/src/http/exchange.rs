@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use axum::extract::FromRequest;
-use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE, HOST};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 
 use super::body::Room;
+use super::handoff::Role;
 use super::record::Record;
 use super::{Error, Replies};
 use crate::api::fields::Fields;
@@ -22,7 +23,9 @@ pub struct Exchange {
     record: Arc<Record>,
     body: Body,
     encoding: Option<HeaderValue>,
+    host: Option<HeaderValue>,
     room: Option<Room>,
+    role: Role,
 }
 
 impl<S: Sync> FromRequest<S> for Exchange {
@@ -31,7 +34,8 @@ impl<S: Sync> FromRequest<S> for Exchange {
     async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Error> {
         let (mut head, body) = request.into_parts();
         let record = head.extensions.remove().ok_or_else(Error::panic)?;
-        Ok(Self { record, body, encoding: head.headers.remove(CONTENT_ENCODING), room: None })
+        let [encoding, host] = [CONTENT_ENCODING, HOST].map(|name| head.headers.remove(name));
+        Ok(Self { record, body, encoding, host, room: None, role: Role::Alone })
     }
 }
 
@@ -50,7 +54,9 @@ impl Exchange {
         let (value, room) = app.bodies.read(take(&mut self.body), app.settings.receive).await?;
         self.room = Some(room);
         self.record.notes().body_read = true;
-        Ok(parse(&Fields::of_body(&value)?)?)
+        let body = Fields::of_body(&value)?;
+        self.role = Role::read(&body, &app.settings.peers)?;
+        Ok(parse(&body)?)
     }
 
     /// Queues a request. What else was kept of the body must be small, since its room is given back.
@@ -63,11 +69,12 @@ impl Exchange {
         &mut self,
         requests: impl IntoIterator<Item = Request>,
     ) -> Result<Replies, Error> {
-        let mut replies = Replies::new(self.record.clone());
+        let (app, mut replies) = (&self.record.app, Replies::new(self.record.clone()));
         for request in requests {
             let choices = request.choices;
-            replies.add(self.record.app.service.submit(request).await?, choices);
+            replies.add(app.service.submit(request, self.role.next(app)).await?, choices);
         }
+        self.role.start(app);
         self.room = None;
         Ok(replies)
     }
@@ -75,11 +82,11 @@ impl Exchange {
     /// The answer as one JSON value.
     pub fn json(self, value: &impl Serialize) -> Result<Response, Error> {
         let text = serde_json::to_string(value).map_err(|cause| Failure::Internal(cause.to_string()))?;
-        Ok(self.json_text(text))
+        self.json_text(text)
     }
 
     /// The same, from its text.
-    pub fn json_text(self, text: String) -> Response {
+    pub fn json_text(self, mut text: String) -> Result<Response, Error> {
         /// Holds the room of gathered replies until the connection has taken their last byte.
         struct Answer(String, #[expect(dead_code, reason = "it is held to be dropped")] Arc<Record>);
         impl AsRef<[u8]> for Answer {
@@ -87,7 +94,9 @@ impl Exchange {
                 self.0.as_bytes()
             }
         }
+        let host = self.host.as_ref().and_then(|host| host.to_str().ok());
+        self.role.conclude(&self.record.app, host, &mut text)?;
         let body = Bytes::from_owner(Answer(text, self.record));
-        ([(CONTENT_TYPE, "application/json")], body).into_response()
+        Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
     }
 }

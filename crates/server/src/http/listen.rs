@@ -9,6 +9,7 @@ use std::time::Duration;
 use axum::Router;
 use forebay_scheduler::Queue;
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -18,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::body::Bodies;
 use super::guard::Guard;
+use super::handoff::{Line, Offers};
 use super::metrics::Metrics;
 use super::{App, Settings, limits, routes};
 use crate::service::{Model, Service};
@@ -41,6 +43,7 @@ pub fn serve(
         bodies: Bodies::new(model.context),
         gathered: Arc::new(Semaphore::new(limits::GATHERED)),
         metrics: Metrics::new(),
+        offers: Offers::new(),
         service: Service::new(model, queue),
         settings,
         under_way: 0.into(),
@@ -80,7 +83,8 @@ async fn accept(listener: TcpListener, app: Arc<App>, stop: impl Fn() -> bool) {
             app.stopping.store(true, Relaxed);
             deadline = Some(Instant::now() + app.settings.drain);
         }
-        if deadline.is_some_and(|at| app.under_way.load(Relaxed) == 0 || at <= Instant::now()) {
+        let is_done = || app.under_way.load(Relaxed) == 0 && !app.offers.has_newer(LINGER);
+        if deadline.is_some_and(|at| is_done() || at <= Instant::now()) {
             break;
         }
     }
@@ -96,16 +100,22 @@ async fn converse(mut socket: TcpStream, router: Router, app: Arc<App>) {
     #[cfg(target_os = "linux")]
     let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(Duration::from_secs(120)));
     {
+        let (line, router) = (Line::default(), TowerToHyperService::new(router));
+        let service = service_fn(|mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(line.clone());
+            router.call(request)
+        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(app.settings.receive)
             .max_buf_size(limits::HEAD)
-            .serve_connection(TokioIo::new(&mut socket), TowerToHyperService::new(router));
+            .serve_connection(TokioIo::new(&mut socket), service);
         let mut connection = pin!(connection);
         tokio::select! {
             ended = &mut connection => if ended.is_err_and(|cause| !cause.is_parse()) {
                 return;
             },
+            () = line.0.notified() => return,
             () = app.closing() => {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;

@@ -4,6 +4,7 @@ mod body;
 mod error;
 mod exchange;
 mod guard;
+mod handoff;
 mod json;
 mod limits;
 mod listen;
@@ -23,6 +24,7 @@ use tokio::sync::{Semaphore, watch};
 
 pub use error::Error;
 pub use exchange::Exchange;
+pub use handoff::Peer;
 pub use limits::memory_bound;
 pub use listen::serve;
 pub use replies::Replies;
@@ -41,6 +43,12 @@ pub struct Settings {
     pub receive: Duration,
     /// How long the requests under way may go on once the server is told to stop.
     pub drain: Duration,
+    /// The workers that state may be fetched from.
+    pub peers: Vec<Peer>,
+    /// How long another worker may keep a hand-off waiting.
+    pub peer_timeout: Duration,
+    /// How long state is held for another worker, and the most that its transfer may take.
+    pub hold: Duration,
 }
 
 impl Default for Settings {
@@ -50,6 +58,9 @@ impl Default for Settings {
             keep_alive: Duration::from_secs(5),
             receive: Duration::from_secs(30),
             drain: Duration::from_secs(20),
+            peers: Vec::new(),
+            peer_timeout: Duration::from_secs(10),
+            hold: Duration::from_secs(300),
         }
     }
 }
@@ -63,6 +74,7 @@ pub struct App {
     /// A permit for each byte of the replies that are being gathered.
     gathered: Arc<Semaphore>,
     metrics: metrics::Metrics,
+    offers: handoff::Offers,
     under_way: AtomicUsize,
     stopping: AtomicBool,
     /// Becomes true when draining is over.

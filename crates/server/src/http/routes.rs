@@ -17,12 +17,13 @@ use futures_util::FutureExt;
 use serde_json::{Value, json};
 
 use super::record::Record;
-use super::{App, Error, Exchange, metrics, page, status};
+use super::{App, Error, Exchange, handoff, metrics, page, status};
 use crate::api;
 
 pub fn router(app: Arc<App>, apis: Router) -> Router {
     apis.route("/", get(root))
         .merge(page::routes())
+        .merge(handoff::routes())
         .route("/status", get(status::status))
         .route("/version", get(version))
         .route("/health", get(async |exchange: Exchange| exchange.json(&json!({"status": "ok"}))))
@@ -94,7 +95,9 @@ fn admit(app: &App, request: &Request) -> Result<(), Error> {
     if !matches!(request.uri().path(), "/health" | "/version") && !page::is_asked_for(request) {
         app.guard.check_key(request.headers())?;
     }
-    if app.stopping.load(Relaxed) { Err(Error::stopping()) } else { Ok(()) }
+    // A hand-off belongs to a request that was taken before.
+    let is_new = !request.uri().path().starts_with(handoff::PATH);
+    if is_new && app.stopping.load(Relaxed) { Err(Error::stopping()) } else { Ok(()) }
 }
 
 fn refusal(error: &Error, body: &Value) -> Response {

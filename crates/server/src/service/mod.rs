@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use forebay_grammar::Compiler;
 use forebay_sampling::Scratch;
-use forebay_scheduler::{Figure, Overview, Queue};
+use forebay_scheduler::{Figure, Handoff, Job, Overview, Queue};
 use forebay_text::{ChatFormat, SamplingDefaults, Tokenizer};
 
 pub use replies::Replies;
@@ -92,11 +92,16 @@ impl Service {
         self.queue.overview()
     }
 
+    /// Tells the scheduler that a hand-off's channel has changed.
+    pub fn stir(&self) {
+        self.queue.stir();
+    }
+
     /// Prepares a request and queues it. Every refusal comes here, before any event.
-    pub async fn submit(&self, request: Request) -> Result<Replies, Failure> {
+    pub async fn submit(&self, request: Request, handoff: Option<Handoff>) -> Result<Replies, Failure> {
         let shared = self.shared.clone();
         let (job, replies) = self.shared.worker.run(move || prepare::job(&shared, request)).await?;
-        self.queue.submit(job).map_err(Failure::Busy)?;
+        self.queue.submit(Job { handoff, ..job }).map_err(Failure::Busy)?;
         Ok(replies)
     }
 

@@ -72,7 +72,7 @@ pub fn job(shared: &Arc<Shared>, request: Request) -> Result<(Job, Replies), Fai
         Box::new(Writer::new(order.clone(), choice, sampler.for_choice(choice), parser.clone()))
     };
     let writers = (0..request.choices).map(writer).collect();
-    Ok((Job { prompt: ids.into(), lasting, writers }, replies))
+    Ok((Job { prompt: ids.into(), lasting, writers, handoff: None }, replies))
 }
 
 fn guide(shared: &Shared, request: &Request, encoded: &Encoded) -> Result<Option<Guide>, Failure> {

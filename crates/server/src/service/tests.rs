@@ -46,7 +46,7 @@ impl Rig {
     }
 
     async fn submit(&self, request: Request) -> Result<(Job, Replies), Failure> {
-        let replies = self.0.submit(request).await?;
+        let replies = self.0.submit(request, None).await?;
         Ok((lock(&self.1.0).pop().unwrap(), replies))
     }
 

@@ -178,7 +178,7 @@ impl forebay_scheduler::Writer for Writer {
 
     fn cut(&mut self, cut: Cut) {
         match cut {
-            Cut::Context => self.end(Finish::Length),
+            Cut::Context | Cut::Held => self.end(Finish::Length),
             Cut::Fault(message) => self.close(Event::Failed(Failure::Internal(message))),
             Cut::Stopping => self.close(Event::Failed(Failure::Busy(Refusal::Stopping))),
         }

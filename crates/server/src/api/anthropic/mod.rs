@@ -26,7 +26,7 @@ pub async fn create(mut exchange: Exchange) -> Result<Response, Error> {
         return Ok(replies.stream(writer));
     }
     replies.gather(|_, event| writer.take(event, &mut None)).await?;
-    Ok(exchange.json_text(writer.whole()))
+    exchange.json_text(writer.whole())
 }
 
 pub async fn count_tokens(mut exchange: Exchange) -> Result<Response, Error> {
