@@ -193,6 +193,8 @@ impl Backend {
             Self::Cpu => {
                 let cpu =
                     |loaded| Ok(Box::new(Cpu::new(program.clone(), loaded, precision, threads, isa)?) as _);
+                #[cfg(test)]
+                let cpu = crate::verify::tests::faults::around_device(cpu, &program);
                 Engine::load(program.clone(), plan, source, cpu, progress)
             }
             Self::Cuda { gpu, schedule, graphs } => {
@@ -200,11 +202,15 @@ impl Backend {
                     let helper = Box::new(Helper::new(threads, isa)?);
                     Ok(Box::new(Cuda::new(gpu, schedule, allotment, graphs, helper)?) as _)
                 };
+                #[cfg(test)]
+                let cuda = crate::verify::tests::faults::around_accelerator(cuda, &program);
                 Engine::load_accelerated(program, plan, source, cuda, progress)
             }
             Self::Vulkan { gpu, schedule, graphs } => {
                 let device =
                     |allotment| Ok(Box::new(vulkan::Vulkan::new(gpu, schedule, allotment, graphs)?) as _);
+                #[cfg(test)]
+                let device = crate::verify::tests::faults::around_accelerator(device, &program);
                 Engine::load_accelerated(program, plan, source, device, progress)
             }
         }

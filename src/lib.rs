@@ -41,6 +41,7 @@ mod model;
 mod options;
 mod session;
 mod source;
+mod verify;
 
 pub use error::{DoesNotFit, Error, Item};
 pub use generation::{End, Generation, Message, Piece, Reply};

@@ -43,6 +43,8 @@ pub(crate) enum Workload {
     Logits,
     /// This many sequences of token ids.
     Batch(usize),
+    /// The logits of every token of some sequences, while the caller keeps `reserved` bytes.
+    Trial { sequences: usize, reserved: usize },
     /// Many conversations, which share their state.
     Server(Serving),
 }
@@ -69,10 +71,22 @@ impl Model {
     }
 
     pub(crate) fn plan_for(&self, options: &Options, workload: Workload) -> Result<Plan, Error> {
+        self.plan_program(self.program(options)?, options, workload)
+    }
+
+    pub(crate) fn program(&self, options: &Options) -> Result<Program, Error> {
         options.check()?;
-        let get = |count: Option<NonZeroUsize>| count.map(NonZeroUsize::get);
         let overrides = Overrides { index_topk: get(options.index_topk), context: get(options.context) };
-        let program = forebay_models::build_with(&self.checkpoint, overrides).map_err(Error::model)?;
+        forebay_models::build_with(&self.checkpoint, overrides).map_err(Error::model)
+    }
+
+    /// Plans [`Model::program`], or a [`Program::part`] of it that starts with its first node.
+    pub(crate) fn plan_program(
+        &self,
+        program: Program,
+        options: &Options,
+        workload: Workload,
+    ) -> Result<Plan, Error> {
         let settings = plan::Settings {
             ram: options.ram.map(bytes),
             slots: get(options.ram_slots),
@@ -87,10 +101,13 @@ impl Model {
                 Precision::Fast => forebay_device::Precision::Fast,
                 Precision::Exact => forebay_device::Precision::Exact,
             },
-            sequences: if let Workload::Batch(sequences) = workload { sequences } else { 1 },
+            sequences: match workload {
+                Workload::Batch(sequences) | Workload::Trial { sequences, .. } => sequences,
+                _ => 1,
+            },
             snapshots: usize::from(matches!(workload, Workload::Text)),
             sharing: None,
-            all_logits: matches!(workload, Workload::Logits),
+            all_logits: matches!(workload, Workload::Logits | Workload::Trial { .. }),
         };
         let text = match workload {
             Workload::Text => {
@@ -105,12 +122,17 @@ impl Model {
                     + forebay_server::memory_bound(program.vocab, context, running, queue)
                     + Scheduler::memory_bound(context, running, queue) as u64
             }
+            Workload::Trial { reserved, .. } => reserved as u64,
             Workload::Logits | Workload::Batch(_) => 0,
         };
         let (reserved, program) = (header_bytes(&program) + bytes(text), Arc::new(program));
         let (plan, backend) = Job { program: &program, options, settings, workload, reserved }.plan()?;
         Ok(Plan { program, plan, backend, files: self.checkpoint.files().to_vec() })
     }
+}
+
+fn get(count: Option<NonZeroUsize>) -> Option<usize> {
+    count.map(NonZeroUsize::get)
 }
 
 /// What the allocator may keep of parsed headers and of the program: a GGUF's header holds the

@@ -102,6 +102,13 @@ impl Options {
         }
     }
 
+    /// The same on the processor, without what only a GPU has.
+    pub(crate) fn on_cpu(&self) -> Self {
+        let Self { ram, ram_slots, threads, context, chunk, precision, index_topk, .. } = *self;
+        let device = Device::Cpu;
+        Self { ram, ram_slots, threads, context, chunk, precision, index_topk, device, ..Self::default() }
+    }
+
     /// The bytes of prompt that the plan has room for. Real text has about four for each token.
     pub(crate) fn longest_prompt(&self) -> u64 {
         let context = self.context.map_or(DEFAULT_CONTEXT, NonZeroUsize::get);

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::verify::{DEFAULT_TOKENS, LEAST_TOKENS};
 use crate::{Device, Options, Precision};
 
 /// Runs Mixture-of-Experts language models that do not fit in memory.
@@ -30,6 +31,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Check that caches, batches, devices and rounding leave this model's answers as they should be
+    Verify(Verify),
     /// Write the logits after each of some token ids
     Logits(Logits),
     /// Time prefill and decode on seeded random tokens
@@ -193,6 +196,22 @@ pub struct Serve {
     /// How long a prompt's state waits to be fetched, and the most that fetching it may take
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     pub hold_time: u16,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    pub common: Common,
+    /// The length of the text that each check runs, unless the context is shorter
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_TOKENS)]
+    #[arg(value_parser = clap::value_parser!(u16).range(i64::from(LEAST_TOKENS)..))]
+    pub tokens: u16,
+    /// Also plant facts in a conversation of N tokens, and ask for them
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub long: Option<NonZeroUsize>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

@@ -14,6 +14,7 @@ mod stats;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
+mod verify;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -72,6 +73,7 @@ fn execute() -> ExitCode {
         Command::Plan { common, json } => plan::run(&common, json),
         Command::Logits(arguments) => logits::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Verify(arguments) => verify::run(&arguments),
         Command::Devices { json } => devices::run(json),
         Command::Completions { shell } => completions::run(shell),
     };

@@ -86,6 +86,11 @@ impl<'a> Stats<'a> {
         self.write(&[device(&plan.program, &plan.plan, &Figures::default())], 0)
     }
 
+    /// For work that no one engine did.
+    pub fn write_peak(mut self) -> Result<(), Failure> {
+        self.write(&[], 0)
+    }
+
     fn write(&mut self, devices: &[Value], disk_bytes: u64) -> Result<(), Failure> {
         let Some((file, path)) = &mut self.0 else { return Ok(()) };
         let peak = forebay_host::peak_resident();

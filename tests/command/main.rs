@@ -9,6 +9,7 @@ mod oracle;
 mod outputs;
 mod real;
 mod serve;
+mod verify;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{Place, fetched, finish, read_npy};
 
 /// With whether llama.cpp can convert each to GGUF.
-const CASES: [(&str, bool); 11] = [
+pub const CASES: [(&str, bool); 11] = [
     ("granitemoe", true),
     ("qwen3_moe", true),
     ("qwen4_exp", true),

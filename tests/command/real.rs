@@ -52,7 +52,7 @@ fn loss(model: &Path, ids: &[u32], precision: &str) -> f64 {
 fn fetched_granite_loses_under_a_percent_in_fast() {
     let quantised = fetched("granite-q4km.gguf");
     let tokenizer = Tokenizer::load(&Checkpoint::open(&quantised).unwrap()).unwrap();
-    let ids = tokenizer.encode(include_str!("page.txt")).unwrap();
+    let ids = tokenizer.encode(include_str!("../../src/verify/page.txt")).unwrap();
     for model in [GRANITE.as_ref(), &*quantised] {
         let [exact, fast] = ["exact", "fast"].map(|precision| loss(model, &ids, precision));
         println!("{}: {} tokens, loss {exact:.4} in exact and {fast:.4} in fast", model.display(), ids.len());
