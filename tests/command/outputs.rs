@@ -133,7 +133,11 @@ fn plan_says_what_goes_where() {
             .unwrap();
     assert_eq!([&plan["budget_bytes"], &plan["experts"]["slots"], &plan["context"]], [256 << 20, 3, 700]);
     assert!(plan["bytes_per_token"]["disk"].as_u64() > Some(0));
-    assert!(place.succeed("plan --ram-slots 3").stdout.contains("--ram-slots limits the cache"));
+    assert!(plan["estimated_decode"]["seconds"]["disk"].as_f64() > Some(0.0));
+    let text = place.succeed("plan --ram-slots 3").stdout;
+    for words in ["--ram-slots limits the cache", "Estimated decode: about", "if the drive gives 2 GB/s"] {
+        assert!(text.contains(words), "{text}");
+    }
 }
 
 /// The cache fills the budget, and a long chunk's scratch is a third of it. So it stays under only

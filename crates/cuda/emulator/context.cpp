@@ -99,8 +99,11 @@ API cuDeviceGetName(char* name, int size, int) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
   enum { MULTIPROCESSOR_COUNT = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+  enum { MEMORY_CLOCK_RATE = 36, GLOBAL_MEMORY_BUS_WIDTH = 37 };
   switch (attribute) {
     case MULTIPROCESSOR_COUNT: *value = 4; break;
+    case MEMORY_CLOCK_RATE: *value = 7000000; break;
+    case GLOBAL_MEMORY_BUS_WIDTH: *value = 256; break;
     case INTEGRATED: *value = settings().integrated; break;
     case CAPABILITY_MAJOR: *value = settings().architecture / 10; break;
     case CAPABILITY_MINOR: *value = settings().architecture % 10; break;

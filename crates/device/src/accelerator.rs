@@ -148,6 +148,11 @@ pub trait Footprint: Send + Sync {
 
     /// In other RAM: the driver and its recordings.
     fn host(&self) -> usize;
+
+    /// The most bytes that its memory moves in a second, if the driver says.
+    fn bandwidth(&self) -> Option<f64> {
+        None
+    }
 }
 
 /// The extent of a step.

@@ -11,6 +11,8 @@ const OLDEST_ARCHITECTURE: u32 = 75;
 
 const MULTIPROCESSOR_COUNT: i32 = 16;
 const INTEGRATED: i32 = 18;
+const MEMORY_KILOHERTZ: i32 = 36;
+const MEMORY_BUS_BITS: i32 = 37;
 const CAPABILITY_MAJOR: i32 = 75;
 const CAPABILITY_MINOR: i32 = 76;
 const SCHEDULE_SPIN: u32 = 1;
@@ -141,6 +143,17 @@ impl Gpu {
     /// Whether its memory is the host's.
     pub fn is_integrated(&self) -> bool {
         self.integrated
+    }
+
+    /// The peak bytes a second of its own memory, which moves data twice in a cycle. An integrated GPU has none.
+    pub fn bandwidth(&self) -> Option<f64> {
+        let [clock, bits] = [MEMORY_KILOHERTZ, MEMORY_BUS_BITS].map(|which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            let status = unsafe { (self.api.cuDeviceGetAttribute)(&mut value, which, self.device) };
+            (status == SUCCESS && value > 0).then_some(f64::from(value))
+        });
+        (!self.integrated).then_some(2e3 * clock? * bits? / 8.0)
     }
 
     /// The free and the total bytes, as the driver reports them.

@@ -38,6 +38,7 @@ pub struct Schedule {
     pub(crate) layout: StateLayout,
     pub(crate) multiprocessors: usize,
     context_bytes: usize,
+    bandwidth: Option<f64>,
     /// For any step.
     pub(crate) mixed: Tasks,
     /// For steps with one row from each sequence.
@@ -102,6 +103,7 @@ impl Schedule {
             layout: StateLayout::new(&program, precision),
             multiprocessors: gpu.multiprocessors(),
             context_bytes: context_bytes(gpu),
+            bandwidth: gpu.bandwidth(),
             mixed: Tasks::new(&program, &kinds, precision, false, SIZES),
             decode: Tasks::new(&program, &kinds, precision, true, SIZES),
             kinds,
@@ -116,6 +118,10 @@ impl Schedule {
 }
 
 impl Footprint for Schedule {
+    fn bandwidth(&self) -> Option<f64> {
+        self.bandwidth
+    }
+
     fn weights(&self) -> usize {
         self.constants.bytes
     }

@@ -4,6 +4,7 @@ mod accelerated;
 mod refusal;
 mod report;
 mod sharing;
+mod speed;
 
 use std::sync::Once;
 
@@ -14,6 +15,7 @@ use forebay_program::{PAGE, Program, Scratch};
 pub use refusal::{DoesNotFit, Error, Item, Memory, Raise, Remedy};
 pub use report::Report;
 pub use sharing::{DEFAULT_SEQUENCES, Sharing};
+pub use speed::{Rates, Seconds, Speed};
 
 const MIB: usize = 1 << 20;
 

@@ -8,7 +8,7 @@ use forebay_program::{Input, Op, PAGE, Program, Rows};
 use serde::Serialize;
 
 use super::refusal::kinds;
-use super::{DEFAULT_CONTEXT, Fixed, Item, Plan, VramFixed, VramPlan};
+use super::{DEFAULT_CONTEXT, Fixed, Item, Plan, Speed, VramFixed, VramPlan};
 
 pub(super) fn size(bytes: usize) -> String {
     ByteSize(bytes as u64).to_string()
@@ -35,6 +35,7 @@ pub struct Report {
     bytes_per_token: PerToken,
     /// In the matrices of a prompt token that yields no logits.
     multiply_adds_per_token: usize,
+    estimated_decode: Speed,
     tensors: Vec<Item>,
     reasons: Vec<String>,
 }
@@ -180,6 +181,7 @@ impl Report {
                 state: StateLayout::new(program, plan.settings.precision).page_bytes() / PAGE,
             },
             multiply_adds_per_token: multiply_adds(program),
+            estimated_decode: Speed::new(program, plan),
             tensors: kinds(&program.weights),
             reasons: reasons(program, plan, borrowed),
         }
@@ -240,7 +242,7 @@ fn reasons(program: &Program, plan: &Plan, borrowed: usize) -> Vec<String> {
     );
     if !plan.holds_all_experts() {
         reasons.push(
-            "The disk figure takes experts to be equally likely. Real routing repeats, and reads less."
+            "The bytes from disk take experts to be equally likely. Real routing repeats, as the estimate assumes."
                 .into(),
         );
     }
@@ -327,7 +329,7 @@ impl fmt::Display for Report {
             (token.state, "of state added"),
         ]);
         section(f, "A decoded token costs", &costs)?;
-        write!(f, "\nWhy")?;
+        write!(f, "\n{}\nWhy", self.estimated_decode)?;
         self.reasons.iter().try_for_each(|reason| write!(f, "\n  {reason}"))
     }
 }

@@ -9,4 +9,5 @@ mod rig;
 mod right;
 mod same_bits;
 mod simulated;
+mod speeds;
 mod tiers;
