@@ -1,6 +1,8 @@
 //! Internal to Forebay: the device interface, leases and the scalar reference.
 
 mod accelerator;
+#[cfg(all(windows, target_env = "gnu"))]
+mod mingw;
 mod pages;
 pub mod reference;
 mod slot;
