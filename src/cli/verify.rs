@@ -61,6 +61,7 @@ pub fn run(arguments: &args::Verify) -> Result<(), Failure> {
         &verification.subject;
     if !json {
         let (formats, devices) = (formats.join(", "), devices.join(", "));
+        let devices = if devices.is_empty() { "no device" } else { &devices };
         print(&format!(
             "forebay {version}: {architecture}, {layers} layers of {formats}; {tokens} tokens in {precision} on {devices}"
         ))?;

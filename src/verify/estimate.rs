@@ -6,10 +6,7 @@ use forebay_program::{Op, Program, Source};
 
 use super::setup::Setup;
 
-// A desktop's rates, for each second. The clock corrects them by one factor.
-const DRIVE_BYTES: f64 = 1.5e9;
-const RAM_BYTES: f64 = 20e9;
-const VRAM_BYTES: f64 = 300e9;
+// Multiply-adds a second in prefill. The plan has the rates of memory, and the clock corrects all by one factor.
 const THREAD_PRODUCTS: f64 = 15e9;
 const GPU_PRODUCTS: f64 = 2e12;
 
@@ -61,19 +58,20 @@ impl Forecast<'_> {
     /// Loading, with the first read of every expert if all stay.
     pub fn load(&self) -> f64 {
         let experts = if self.setup.cached >= 1.0 { self.expert_bytes(f64::INFINITY) } else { 0.0 };
-        (self.dense_bytes() + experts) / DRIVE_BYTES
+        (self.dense_bytes() + experts) / self.setup.rates.disk
     }
 
     /// Rows around a position, in as many steps as the chunk needs.
     pub fn run(&self, rows: usize, position: usize) -> f64 {
-        let (bytes, products) = match self.setup.gpus.is_empty() {
-            true => (RAM_BYTES, THREAD_PRODUCTS * self.setup.threads as f64),
-            false => (VRAM_BYTES, GPU_PRODUCTS),
+        let rates = self.setup.rates;
+        let (bytes, products) = match rates.vram {
+            None => (rates.ram, THREAD_PRODUCTS * self.setup.threads as f64),
+            Some(vram) => (vram, GPU_PRODUCTS),
         };
         let steps = rows.div_ceil(self.setup.chunk) as f64;
         let experts = self.expert_bytes(rows as f64 / steps);
         let moving =
-            experts * (1.0 - self.setup.cached) / DRIVE_BYTES + (experts + self.dense_bytes()) / bytes;
+            experts * (1.0 - self.setup.cached) / rates.disk + (experts + self.dense_bytes()) / bytes;
         steps * moving + rows as f64 * self.products(position) / products
     }
 }

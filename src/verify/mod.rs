@@ -53,7 +53,7 @@ pub struct Subject {
     pub layers: usize,
     pub formats: Vec<&'static str>,
     pub precision: String,
-    /// The processor with its kernels, and each GPU with its model.
+    /// The processor with its kernels, and each GPU with its model. None if the model does not fit.
     pub devices: Vec<String>,
     pub tokens: usize,
     pub estimated_seconds: f64,
@@ -112,7 +112,8 @@ impl<'a> Verification<'a> {
         if tokens < least {
             return Err(Error::request(format!("the checks need a context of {least}; raise --context")));
         }
-        let context = options.context.or(NonZeroUsize::new(tokens.max(indexed_context(&unbounded))));
+        let enough = indexed_context(&unbounded).clamp(tokens, unbounded.max_context);
+        let context = options.context.or(NonZeroUsize::new(enough));
         drop(unbounded);
         let (asked, mut options) = (options.context, Options { context, ..options.clone() });
         let program = model.program(&options)?;
@@ -145,7 +146,7 @@ impl<'a> Verification<'a> {
             layers: lab.program.layers.len(),
             formats: formats(&lab.program),
             precision: format!("{:?}", options.precision).to_lowercase(),
-            devices: gpus.chain([processor]).collect(),
+            devices: gpus.chain(setup.is_ok().then_some(processor)).collect(),
             tokens,
             estimated_seconds: lab.clock.expected.max(0.0),
         };

@@ -1,6 +1,7 @@
 //! What a plan makes of the options. This is all that `verify` knows of plans and of devices.
 
 use forebay_device::Precision;
+use forebay_engine::plan::{Rates, Speed};
 
 use super::lab::Lab;
 use crate::options::bytes;
@@ -46,10 +47,11 @@ pub struct Setup {
     pub outputs: usize,
     pub threads: usize,
     pub fast: bool,
+    pub rates: Rates,
 }
 
 impl Setup {
-    pub fn of(Plan { plan, .. }: &Plan) -> Self {
+    pub fn of(Plan { program, plan, .. }: &Plan) -> Self {
         let gpus = plan.vram.iter().map(|vram| Gpu {
             name: vram.card.name.clone(),
             model: vram.card.model.clone(),
@@ -66,6 +68,7 @@ impl Setup {
             outputs: plan.outputs,
             threads: plan.settings.threads,
             fast: plan.settings.precision == Precision::Fast,
+            rates: Speed::new(program, plan).bytes_per_second,
         }
     }
 

@@ -7,7 +7,7 @@ use forebay_text::Tokenizer;
 
 use crate::{Place, fetched, finish};
 
-const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 /// From transformers 5.27.1 in f32, with `do_sample=False` and `max_new_tokens=40`.
 const REPLIES: [(&str, &str); 3] = [

@@ -32,6 +32,8 @@ pub enum Fault {
     BlocksSwapped,
     /// A snapshot's windows and cells are not restored.
     BlockNotRestored,
+    /// A sequence's later pages all lie on its first.
+    PagesAliased,
 }
 
 /// Which fault an engine of a program gets.
@@ -166,6 +168,7 @@ impl<D: Device + ?Sized> Device for Faulty<D> {
         match (self.fault, &mut batch.segments[..]) {
             (Fault::WindowsLost, [only]) if !decode => self.inner.set_block(None, only.block)?,
             (Fault::BlocksSwapped, [a, b, ..]) if decode => std::mem::swap(&mut a.block, &mut b.block),
+            (Fault::PagesAliased, [only]) => only.pages = vec![only.pages[0]; only.pages.len()],
             _ => {}
         }
         self.inner.begin(batch)

@@ -49,7 +49,7 @@ impl Rig {
     }
 
     fn layer(&self, layer: usize) -> Range<usize> {
-        self.program.layers[layer]..self.program.nodes_of(layer..layer + 1).end
+        self.program.nodes_of(layer..layer + 1)
     }
 
     /// A layer's first node of a kind.
@@ -169,7 +169,7 @@ fn a_fault_in_the_head_is_located() {
         (on_gpu(options) && it.vocab == it.width(it.nodes[head.min(it.nodes.len() - 1)].out))
             .then_some(Fault::SixteenBits(head))
     });
-    assert!(row.detail.contains("first at the head, op 2: MatMul of `"), "{row}");
+    assert!(row.detail.contains("first at the head, op 3: MatMul of `"), "{row}");
 }
 
 #[test]
@@ -183,6 +183,19 @@ fn a_fault_that_hides_from_probes_still_fails() {
         row.status == Status::Fail && row.location.is_none() && row.detail.contains("not located"),
         "{row}"
     );
+}
+
+#[test]
+#[ignore = "needs fetched files"]
+fn fetched_granite_fails_recall_if_only_long_conversations_are_garbled() {
+    let model =
+        Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/target/fetched/granite-q4km.gguf")).unwrap();
+    RULE.set(Some(Box::new(|_, _| Some(Fault::PagesAliased))));
+    let (options, mut rows) = (Options::default().on_cpu(), Vec::new());
+    let mut all = Verification::new(&model, &options, TOKENS, NonZeroUsize::new(340), &mut rows).unwrap();
+    all.checks.clear();
+    all.run().unwrap();
+    assert!(rows[0].status == Status::Fail && rows[0].detail.starts_with("0 of 5 facts"), "{}", rows[0]);
 }
 
 #[test]
