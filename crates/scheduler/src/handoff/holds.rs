@@ -62,7 +62,8 @@ impl Holds {
     }
 
     fn give_up(&mut self, index: usize, reason: &str) {
-        log::warn!("the state of {} tokens is no longer held: {reason}", self.held.remove(index).tokens);
+        let Held { tokens, .. } = self.held.remove(index);
+        log::warn!("the state of {tokens} tokens is no longer held: {reason}");
         self.expired += 1;
     }
 

@@ -3,6 +3,7 @@
 mod batching;
 mod faults;
 mod folder;
+mod handoffs;
 mod overview;
 mod prefixes;
 mod rig;
