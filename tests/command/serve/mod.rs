@@ -2,6 +2,7 @@
 
 mod conversation;
 mod crowd;
+mod handoff;
 mod lifetime;
 
 use std::io::{BufRead, BufReader, Read};
@@ -21,12 +22,19 @@ struct Server {
     child: Child,
     url: String,
     agent: Agent,
+    key: &'static str,
     log: Option<JoinHandle<String>>,
 }
 
 impl Server {
     fn new(place: &Place, flags: &str) -> Self {
         Self::start(place.command(&format!("serve --port 0 --threads 1 {flags}")))
+    }
+
+    fn with_key(place: &Place, flags: &str, key: &'static str) -> Self {
+        let mut server = Self::new(place, &format!("{flags} --api-key {key}"));
+        server.key = key;
+        server
     }
 
     fn start(mut command: Command) -> Self {
@@ -46,11 +54,15 @@ impl Server {
         };
         let log = std::thread::spawn(move || stderr.read_to_string(&mut log).map(|_| log).unwrap());
         let agent = Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        Self { child, url, agent, log: Some(log) }
+        Self { child, url, agent, key: "none", log: Some(log) }
     }
 
     fn send(&self, route: &str, body: &Value) -> Response<Body> {
-        self.agent.post(format!("{}{route}", self.url)).send(body.to_string()).unwrap()
+        self.agent
+            .post(format!("{}{route}", self.url))
+            .header("x-api-key", self.key)
+            .send(body.to_string())
+            .unwrap()
     }
 
     #[track_caller]
@@ -73,6 +85,7 @@ impl Server {
         let text = self
             .agent
             .get(format!("{}/metrics", self.url))
+            .header("x-api-key", self.key)
             .call()
             .unwrap()
             .body_mut()

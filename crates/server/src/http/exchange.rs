@@ -69,7 +69,8 @@ impl Exchange {
         &mut self,
         requests: impl IntoIterator<Item = Request>,
     ) -> Result<Replies, Error> {
-        let (app, mut replies) = (&self.record.app, Replies::new(self.record.clone()));
+        let (app, mut replies) =
+            (&self.record.app, Replies::new(self.record.clone(), self.role.most_cached()));
         for request in requests {
             let choices = request.choices;
             replies.add(app.service.submit(request, self.role.next(app)).await?, choices);
@@ -95,7 +96,7 @@ impl Exchange {
             }
         }
         let host = self.host.as_ref().and_then(|host| host.to_str().ok());
-        self.role.conclude(&self.record.app, host, &mut text)?;
+        self.role.conclude(&self.record, host, &mut text)?;
         let body = Bytes::from_owner(Answer(text, self.record));
         Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
     }

@@ -21,11 +21,14 @@ pub struct Replies {
     firsts: Vec<usize>,
     choices: usize,
     ended: usize,
+    /// Of all prompts together.
+    most_cached: usize,
 }
 
 impl Replies {
-    pub(super) fn new(record: Arc<Record>) -> Self {
-        Self { prompt_tokens: 0, record, events: SelectAll::new(), firsts: Vec::new(), choices: 0, ended: 0 }
+    pub(super) fn new(record: Arc<Record>, most_cached: usize) -> Self {
+        let (events, firsts) = (SelectAll::new(), Vec::new());
+        Self { prompt_tokens: 0, record, events, firsts, choices: 0, ended: 0, most_cached }
     }
 
     pub(super) fn add(&mut self, replies: service::Replies, choices: usize) {
@@ -57,11 +60,14 @@ impl Replies {
             return Ok(None);
         }
         let lost = || Failure::Internal("the engine dropped this request; see the server's log".into());
-        let (choice, event) = self.events.next().await.ok_or_else(lost)?;
+        let (choice, mut event) = self.events.next().await.ok_or_else(lost)?;
         let mut notes = self.record.notes();
         match event {
             Event::Failed(failure) => return Err(failure.into()),
-            Event::Start { cached } if self.firsts.contains(&choice) => notes.cached_tokens += cached,
+            Event::Start { ref mut cached } if self.firsts.contains(&choice) => {
+                *cached = (self.most_cached - notes.cached_tokens).min(*cached);
+                notes.cached_tokens += *cached;
+            }
             Event::Start { .. } => {}
             Event::End { tokens, .. } => {
                 notes.first_token.get_or_insert_with(Instant::now);

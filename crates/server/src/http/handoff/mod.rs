@@ -17,6 +17,7 @@ pub use offer::{Line, Offers, routes};
 pub use peer::Peer;
 
 use super::App;
+use super::record::Record;
 use crate::api::fields::{Field, Fields, Items};
 use crate::request::Failure;
 
@@ -44,6 +45,8 @@ pub enum Role {
         /// One for each prompt that is still to be queued, the next one last.
         ids: Vec<Id>,
         fetches: Vec<fetch::Order>,
+        /// The tokens of all prompts that the prefill worker did not compute either.
+        cached: Option<usize>,
     },
 }
 
@@ -74,7 +77,14 @@ impl Role {
             Some(named) => Err(format!("{named} is not among this worker's --peer URLs")),
             None => Err(format!("`{FIELD}` has no `remote_url` that a Forebay worker wrote")),
         };
-        Ok(Self::Decode { peer, ids, fetches: Vec::new() })
+        let cached = params.integer("remote_cached_tokens", 0..=usize::MAX)?;
+        Ok(Self::Decode { peer, ids, fetches: Vec::new(), cached })
+    }
+
+    /// The most tokens that the answer may call cached. State that was handed over was not computed here,
+    /// but a client is told what its request cost in all.
+    pub fn most_cached(&self) -> usize {
+        if let Self::Decode { cached: Some(cached), .. } = self { *cached } else { usize::MAX }
     }
 
     /// The part of the request's next prompt.
@@ -87,7 +97,7 @@ impl Role {
                 let (lifetime, grace) = (app.settings.hold, app.settings.peer_timeout);
                 Some(Handoff::Hold(Hold { claim, lifetime, grace }))
             }
-            Self::Decode { peer, ids, fetches } => {
+            Self::Decode { peer, ids, fetches, .. } => {
                 let lacking = || format!("`{FIELD}` has no id for it");
                 let (fetch, order) =
                     fetch::prepare(peer.clone().and_then(|it| Ok((it, ids.pop().ok_or_else(lacking)?))));
@@ -105,17 +115,18 @@ impl Role {
     }
 
     /// Adds to a whole answer what the decode worker needs. This worker goes by the name that the router used.
-    pub fn conclude(self, app: &App, host: Option<&str>, answer: &mut String) -> Result<(), Failure> {
+    pub fn conclude(self, record: &Record, host: Option<&str>, answer: &mut String) -> Result<(), Failure> {
         let Self::Prefill(offers) = self else { return Ok(()) };
         if offers.is_empty() {
             return Ok(());
         }
-        let ids = offers.into_iter().map(|offer| app.offers.publish(offer).map(hex::encode));
+        let ids = offers.into_iter().map(|offer| record.app.offers.publish(offer).map(hex::encode));
         let params: Value = json!({
             "do_remote_prefill": true,
             "do_remote_decode": false,
             "remote_url": host.map(|host| format!("http://{host}")),
             "remote_ids": ids.collect::<Result<Vec<_>, _>>()?,
+            "remote_cached_tokens": record.notes().cached_tokens,
         });
         assert_eq!(answer.pop(), Some('}'), "every answer is an object");
         answer.push_str(&format!(",\"{FIELD}\":{params}}}"));
