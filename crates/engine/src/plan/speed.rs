@@ -37,9 +37,11 @@ fn thread_rate(format: Format, precision: Precision) -> f64 {
     }
 }
 
-/// The share of uses that miss a cache. Routing repeats, so it is less than the share that is not cached.
-fn misses(slots: usize, experts: usize) -> f64 {
-    (1.0 - (slots.min(experts) as f64 / experts.max(1) as f64).sqrt()).powi(2)
+/// The share of uses that miss a cache. Routing repeats, so it is less than the share that is not cached,
+/// and less still in models whose tokens use few of the experts.
+fn misses(slots: usize, experts: usize, used: usize) -> f64 {
+    let cached = slots.min(experts) as f64 / experts.max(1) as f64;
+    (1.0 - cached.sqrt()).powf((experts as f64 / (10 * used.max(1)) as f64).clamp(1.0, 2.0))
 }
 
 /// An estimate for one device and one sequence, early in its context.
@@ -111,7 +113,9 @@ impl Speed {
             (bytes(matrix) / ram).max((matrix.rows * matrix.cols) as f64 / rate)
         };
         let (expert_bytes, experts_on_cpu) = (routed(program, bytes), routed(program, on_cpu));
-        let disk = |slots| misses(slots, plan.experts) * expert_bytes / DRIVE;
+        let used = program.banks.iter().map(|bank| bank.used).sum();
+        let misses = |slots| misses(slots, plan.experts, used);
+        let disk = |slots| misses(slots) * expert_bytes / DRIVE;
 
         let seconds = match &plan.vram {
             None => Seconds {
@@ -128,7 +132,7 @@ impl Speed {
                 let all_missed = ((1.0 - share) * uploaded).max(share * experts_on_cpu);
                 Seconds {
                     compute: read / vram_rate(vram) + program.nodes.len() as f64 * OP_LATENCY,
-                    vram_misses: misses(vram.slots, plan.experts) * all_missed,
+                    vram_misses: misses(vram.slots) * all_missed,
                     disk: disk(vram.slots + if vram.card.unified { 0 } else { plan.slots }),
                 }
             }
@@ -173,4 +177,9 @@ impl fmt::Display for Speed {
 #[test]
 fn figures_keep_two_digits() {
     assert_eq!([0.01234, 0.5, 4.46, 72.3, 1549.0].map(roughly), ["0.012", "0.50", "4.5", "72", "1500"]);
+}
+
+#[test]
+fn a_quarter_of_the_experts_serve_more_uses_in_a_sparser_model() {
+    assert_eq!([misses(64, 256, 6), misses(8, 32, 8), misses(40, 32, 8)], [0.25, 0.5, 0.0]);
 }

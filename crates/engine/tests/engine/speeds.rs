@@ -28,8 +28,8 @@ fn float_weights_take_the_time_of_their_bytes_in_each_tier() {
     };
     assert_near(speed(2, None).tokens_per_second, 24e9 / all);
     assert_near(speed(64, None).tokens_per_second, 60e9 / all);
-    // A quarter of the experts serve three quarters of the uses.
-    assert_near(speed(2, Some(experts / 4)).seconds.total(), all / 24e9 + routed / 4.0 / 2e9);
+    // In so small a model, a quarter of the experts serve half of the uses.
+    assert_near(speed(2, Some(experts / 4)).seconds.total(), all / 24e9 + routed / 2.0 / 2e9);
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_gpus_misses_go_to_the_link_the_processor_and_the_drive() {
     let whole = seconds(PLAIN, false);
     assert_eq!(whole.total(), whole.compute);
 
-    let (quarter, missed) = (Settings { vram_slots: Some(experts / 4), ..PLAIN }, routed / 4.0);
+    let (quarter, missed) = (Settings { vram_slots: Some(experts / 4), ..PLAIN }, routed / 2.0);
     for (cpu_share, rate) in [(Some(0.0), 25e9), (Some(1.0), 12e9), (None, 37e9)] {
         assert_near(seconds(Settings { cpu_share, ..quarter }, false).total(), whole.compute + missed / rate);
     }
