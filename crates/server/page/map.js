@@ -9,8 +9,8 @@ const TIERS = {
 };
 const SHADES = 16;
 /** In CSS pixels. A layer whose experts would be narrower is folded into several lines. */
-const [NARROWEST, GUTTER, PREFERRED_HEIGHT] = [3, 24, 320];
-const HINT = "Point at an expert, or use the arrow keys on the map.";
+const [NARROWEST, GUTTER, PREFERRED_HEIGHT] = [3, 24, 288];
+const HINT = "Point at an expert, or use the arrow keys.";
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 const [canvas, cursor, detail] = ["map", "cursor", "detail"].map(byId);
@@ -100,8 +100,8 @@ function explain(top) {
   const unseen = layers.filter((layer) => !layer.heat).length;
   const notes = [];
   if (unseen < layers.length) {
-    const scale = layers.some(({ heat }) => heat?.some(Boolean)) ? `, from none to ${top / 10}% of them` : "";
-    notes.push(`The stronger the shade, the more recent tokens chose the expert${scale}.`);
+    const scale = layers.some(({ heat }) => heat?.some(Boolean)) ? `: 0 to ${top / 10}%` : "";
+    notes.push(`Shade is the share of recent tokens that chose an expert${scale}.`);
   }
   if (unseen) notes.push("A GPU that holds all its experts does not report its choices, so those have no heat.");
   setText(byId("scale"), notes.join(" "));

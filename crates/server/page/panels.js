@@ -23,14 +23,14 @@ export function showFigures(figures) {
   );
 }
 
-function budget(place, { peak_bytes: peak, budget_bytes: limit }, bytes) {
+function budget(place, overhead, { peak_bytes: peak, budget_bytes: limit }, bytes) {
   const parts = [
     ["cache", "Expert cache", bytes.expert_cache],
     ["weights", "Other weights", bytes.weights],
     ["state", "State", bytes.state],
     ["scratch", "Scratch", bytes.scratch + bytes.prefill_scratch],
   ];
-  parts.push(["rest", "The rest", parts.reduce((rest, [, , bytes]) => rest - bytes, peak)]);
+  parts.push(["rest", overhead, parts.reduce((rest, [, , bytes]) => rest - bytes, peak)]);
   const [bar, key] = [element("div", { className: "bar" }), element("ul")];
   for (const [className, label, bytes] of parts.filter(([, , bytes]) => bytes > 0)) {
     bar.appendChild(element("i", { className })).style.width = `${(100 * bytes) / limit}%`;
@@ -45,6 +45,6 @@ export function showPlan({ plan, plan_text: text }) {
   if (!plan || text === byId("plan").textContent) return;
   setText(byId("plan"), text);
   setText(byId("setup"), `${plan.device} · ${plan.precision} · context ${count(plan.context)}`);
-  const vram = plan.vram ? [budget("VRAM", plan.vram, plan.vram.bytes)] : [];
-  byId("budgets").replaceChildren(...vram, budget("RAM", plan, plan.ram_bytes));
+  const vram = plan.vram ? [budget("VRAM", "Driver", plan.vram, plan.vram.bytes)] : [];
+  byId("budgets").replaceChildren(...vram, budget("RAM", plan.vram?.unified ? "Process and VRAM" : "Process", plan, plan.ram_bytes));
 }

@@ -48,11 +48,11 @@ pub fn routes() -> Router {
     FILES.iter().fold(Router::new(), add)
 }
 
-/// Browsers ask for HTML by name. Other clients accept anything, and get the version.
+/// A client that asks for JSON by name gets the version instead.
 pub fn is_wanted(headers: &HeaderMap) -> bool {
     let lists = headers.get_all(ACCEPT).into_iter().filter_map(|list| list.to_str().ok());
     let mut kinds = lists.flat_map(|list| list.split(',')).filter_map(|kind| kind.split(';').next());
-    kinds.any(|kind| kind.trim().eq_ignore_ascii_case("text/html"))
+    !kinds.any(|kind| kind.trim().eq_ignore_ascii_case("application/json"))
 }
 
 /// Whether a request is for the page or one of its files.

@@ -6,15 +6,15 @@ use crate::rig::Server;
 const BROWSER: &str = "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8";
 
 #[test]
-fn only_a_client_that_asks_for_html_gets_the_page() {
+fn only_a_client_that_asks_for_json_gets_no_page() {
     let server = Server::start(json!([]));
-    for headers in [&[][..], &["Accept: */*"], &["Accept: application/json"]] {
-        let answer = server.ask("GET /", headers, "");
-        assert_eq!((&answer.json(200)["name"], answer.header("vary")), (&json!("forebay"), Some("accept")));
+    for headers in [&[][..], &["Accept: */*"], &[BROWSER]] {
+        let page = server.ask("GET /", headers, "");
+        assert_eq!((page.status, page.header("content-type")), (200, Some("text/html; charset=utf-8")));
+        assert!(page.header("content-security-policy").unwrap().starts_with("default-src 'none';"));
     }
-    let page = server.ask("GET /", &[BROWSER], "");
-    assert_eq!((page.status, page.header("content-type")), (200, Some("text/html; charset=utf-8")));
-    assert!(page.header("content-security-policy").unwrap().starts_with("default-src 'none';"));
+    let answer = server.ask("GET /", &["Accept: application/json, */*;q=0.1"], "");
+    assert_eq!((&answer.json(200)["name"], answer.header("vary")), (&json!("forebay"), Some("accept")));
 }
 
 #[test]
