@@ -4,6 +4,7 @@
 //! count or the chunk, and on the CPU and CUDA alike.
 //!
 //! ```no_run
+//! use std::io::Write;
 //! use std::ops::ControlFlow;
 //!
 //! use forebay::{Generation, Message, Model, Options, Piece};
@@ -15,6 +16,7 @@
 //! session.chat(&[Message::user("Why is the sea salty?")], &Generation::default(), |piece| {
 //!     if let Piece::Text(text) = piece {
 //!         print!("{text}");
+//!         std::io::stdout().flush().ok();
 //!     }
 //!     ControlFlow::Continue(())
 //! })?;
