@@ -155,8 +155,12 @@ impl Cache {
             fs::remove_file(&path).map_err(Error::io(&path))?;
         }
         let target: PathBuf = file.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
-        // Where there are no links, as on exFAT, the Python client moves the blob too.
-        symlink(target, &path).or_else(|_| fs::rename(self.blob(hash), &path)).map_err(Error::io(&path))
+        // Wine reports success without making the link.
+        if symlink(target, &path).is_ok() && path.exists() {
+            return Ok(());
+        }
+        // Without links, as on exFAT or for most users of Windows, the Python client moves the blob too.
+        fs::rename(self.blob(hash), &path).map_err(Error::io(&path))
     }
 }
 
