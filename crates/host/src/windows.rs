@@ -69,10 +69,11 @@ pub(crate) fn peak_resident() -> Option<u64> {
 
 pub(crate) fn physical_cores() -> Option<usize> {
     let (mut allowed, mut all) = (0, 0);
-    // SAFETY: it writes two masks. If it fails they stay equal, and every core counts.
-    unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) };
+    // SAFETY: it writes two masks.
+    let known = unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) } != 0;
+    let narrowed = known && allowed != all;
     // A narrowed mask is for one group of up to 64 processors, and the first stands for it.
-    let usable = |&&(group, mask): &&(u16, usize)| allowed == all || (group == 0 && mask & allowed != 0);
+    let usable = |&&(group, mask): &&(u16, usize)| !narrowed || (group == 0 && mask & allowed != 0);
     Some(cores()?.iter().filter(usable).count()).filter(|&count| count > 0)
 }
 
