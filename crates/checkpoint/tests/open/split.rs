@@ -7,7 +7,7 @@ use forebay_checkpoint::Checkpoint;
 use forebay_checkpoint::layout::{GgufName, gguf_models};
 use tempfile::TempDir;
 
-use crate::gguf_writer::{Gguf, STRING, keys, string};
+use crate::gguf_writer::{Gguf, STRING, string};
 use crate::{refused, resize};
 
 fn part(number: u16, count: u16, tensors: i32) -> Gguf {
@@ -40,7 +40,7 @@ fn any_part_or_the_folder_opens_through_links_to_blobs() {
     for given in [folder.path(), &paths[0], &paths[1], &paths[2]] {
         let checkpoint = Checkpoint::open(given).unwrap();
         assert_eq!(checkpoint.files(), paths);
-        assert_eq!(keys(&checkpoint)["general.architecture"], "x");
+        assert_eq!(crate::gguf_writer::keys(&checkpoint)["general.architecture"], "x");
         assert_eq!(["a", "b"].map(|name| checkpoint.matrix(name).unwrap().data.file), [1, 2]);
     }
     fs::remove_file(blobs.path().join("c0")).unwrap();

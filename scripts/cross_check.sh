@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Lints the workspace for Windows and for macOS on Arm. Nothing is linked, so the C of dependencies is skipped,
+# and neither system's compiler is needed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/rust_sources.sh >/dev/null
+TARGET_CC=true TARGET_AR=true RUSTC_BOOTSTRAP=1 CARGO_INCREMENTAL=0 CARGO_TARGET_DIR=target/cross \
+  cargo clippy --locked --workspace --all-targets -Zbuild-std \
+  --target x86_64-pc-windows-gnu --target aarch64-apple-darwin -- -D warnings
