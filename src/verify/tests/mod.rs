@@ -155,6 +155,16 @@ fn a_fault_of_fast_alone_is_located_above_its_rounding() {
 }
 
 #[test]
+fn a_rounded_product_is_located_in_each_architecture() {
+    use Case::*;
+    for case in [GraniteGguf, DeepseekV2Lite, DeepseekV32Gguf, DeepseekV4Nvfp4, Qwen3Moe, Qwen4ExpMerged] {
+        let rig = Rig::new(case, Device::Cpu);
+        let product = rig.node(rig.program.layers.len() - 1, |op| matches!(op, Op::MatMul { .. }));
+        rig.catches("starved", Fault::SixteenBits(product), |it| it.ram_slots.is_some(), (product, "MatMul"));
+    }
+}
+
+#[test]
 fn a_nan_is_located() {
     let rig = Rig::new(Case::DeepseekV32, Device::Cpu);
     let weigh = rig.node(1, is_weigh);
