@@ -53,9 +53,12 @@ def test_the_engine_is_shown_as_it_works(page, granite):
     assert page.evaluate(picture) != before
     page.keyboard.press("Escape")
     expect(page.locator("#state")).to_have_text("Idle")
-    expect(page.locator("#legend li")).to_have_text(["RAM 400", "Disk 368"])
 
     now = status(page, granite)
+    held = sum(layer["tiers"].count("r") for layer in now["layers"])
+    # A step that is stopped leaves the slots of one layer's reads unfilled.
+    assert 400 - 8 <= held <= 400
+    expect(page.locator("#legend li")).to_have_text([f"RAM {held}", f"Disk {768 - held}"])
     page.locator("#map").focus()
     for key in ["Shift+ArrowDown", "ArrowRight", "ArrowRight"]:
         page.keyboard.press(key)
