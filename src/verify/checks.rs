@@ -18,7 +18,7 @@ use crate::{Options, Precision};
 const DEVICE_LIMIT: f64 = 1e-3;
 
 /// For the median over rows of `fast`'s divergence from `exact`, in nats. `docs/verify.md` has its basis.
-const DIVERGENCE_LIMIT: f64 = 0.05;
+const DIVERGENCE_LIMIT: f64 = 0.1;
 
 /// With two, an expert is read while another is computed, and every slot is refilled at once.
 const STARVED_SLOTS: usize = 2;

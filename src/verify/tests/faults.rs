@@ -22,9 +22,9 @@ pub enum Fault {
     StaleAngles,
     /// This node's result is rounded to bfloat16.
     SixteenBits(usize),
-    /// This `Weigh` node applies its scale twice.
+    /// From this node on, each `Weigh` applies its scale twice.
     ScaledTwice(usize),
-    /// This `Weigh` node yields NaN.
+    /// From this node on, each `Weigh` yields NaN.
     NotANumber(usize),
     /// A prefill that goes on from an earlier one starts with empty windows.
     WindowsLost,
@@ -48,9 +48,11 @@ thread_local! {
 /// Called for each program that is planned.
 pub fn plant(mut program: Program, options: &Options) -> Program {
     ARMED.set(RULE.with_borrow(|rule| rule.as_ref()?(&program, options)));
-    let mut rescale = |node: usize, change: fn(f32) -> f32| {
-        if let Some(Node { op: Op::Weigh { scale, .. }, .. }) = program.nodes.get_mut(node) {
-            *scale = change(*scale);
+    let mut rescale = |first: usize, change: fn(f32) -> f32| {
+        for node in program.nodes.iter_mut().skip(first) {
+            if let Op::Weigh { scale, .. } = &mut node.op {
+                *scale = change(*scale);
+            }
         }
     };
     match ARMED.get() {

@@ -109,7 +109,7 @@ fn the_four_faults_are_located(device: Device) {
     let remix = rig.node(1, |op| matches!(op, Op::Mix { base: Some(_), parts: 1, .. }));
     rig.catches("with cpu", Fault::SixteenBits(remix), on_gpu, (remix, "Mix"));
 
-    let weigh = rig.node(3, is_weigh);
+    let weigh = rig.node(2, is_weigh);
     rig.catches("with cpu", Fault::ScaledTwice(weigh), on_gpu, (weigh, "Weigh"));
 }
 
