@@ -15,11 +15,14 @@ fn the_layout_is_the_python_clients() {
     let (folder, hash) = (setup.fetch("o/m").unwrap(), sha256(&contents(SHARD)));
     assert_eq!(folder, setup.repository().join("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(setup.repository().join("refs/main")).unwrap(), COMMIT);
-    let target = |file| fs::read_link(folder.join(file)).unwrap().into_os_string();
-    assert_eq!(target(SHARD), *format!("../../blobs/{hash}"));
-    // Git's well-known id of the empty file.
-    assert_eq!(target("generation_config.json"), "../../blobs/e69de29bb2d1d6434b8b29ae775ad8c2e48c5391");
-    assert_eq!(names(&setup.repository().join("blobs")).len(), NEEDED.len());
+    // Most users of Windows may not make links.
+    if cfg!(unix) {
+        let target = |file| fs::read_link(folder.join(file)).unwrap().into_os_string();
+        assert_eq!(target(SHARD), *format!("../../blobs/{hash}"));
+        // Git's well-known id of the empty file.
+        assert_eq!(target("generation_config.json"), "../../blobs/e69de29bb2d1d6434b8b29ae775ad8c2e48c5391");
+        assert_eq!(names(&setup.repository().join("blobs")).len(), NEEDED.len());
+    }
 
     let tree = fs::read(setup.repository().join(format!("trees/{COMMIT}.json"))).unwrap();
     let tree: Value = serde_json::from_slice(&tree).unwrap();
@@ -66,7 +69,9 @@ fn an_incomplete_model_is_completed_unless_offline() {
     let cases = [("chat_template.jinja", true), (INDEX, true), ("tokenizer.json", false), (SHARD, false)];
     for (file, has_listing) in cases {
         let mut setup = Setup::new();
-        fs::remove_file(setup.fetch_whole().join(file)).unwrap();
+        let path = setup.fetch_whole().join(file);
+        let keeps_blob = path.is_symlink();
+        fs::remove_file(path).unwrap();
         if !has_listing {
             fs::remove_dir_all(setup.repository().join("trees")).unwrap();
         }
@@ -77,15 +82,15 @@ fn an_incomplete_model_is_completed_unless_offline() {
         assert_eq!(setup.mock.take_requests().len(), 0);
         setup.settings.offline = false;
         setup.fetch_whole();
-        assert!(setup.mock.take_requests().iter().all(|request| request.path.starts_with("/api/")));
+        let only_asked = setup.mock.take_requests().iter().all(|request| request.path.starts_with("/api/"));
+        assert_eq!(only_asked, keeps_blob);
     }
 }
 
 #[test]
 fn a_blob_that_was_cut_short_is_replaced() {
     let setup = Setup::new();
-    setup.fetch_whole();
-    fs::write(setup.shard_blob(), "short").unwrap();
+    fs::write(setup.fetch_whole().join(SHARD), "short").unwrap();
     setup.fetch_whole();
     assert_eq!(setup.shard_requests(), [0, 0]);
 }
@@ -109,10 +114,11 @@ fn a_second_process_waits_and_takes_the_first_ones_blob() {
     fs::create_dir_all(&locks).unwrap();
     let lock = File::create(locks.join(sha256(&contents(SHARD)) + ".lock")).unwrap();
     lock.lock().unwrap();
+    let mut lock = Some(lock);
     let finish_when_awaited = |progress: forebay_hub::Progress| {
         if progress.stage == Stage::Waiting {
             fs::write(setup.shard_blob(), contents(SHARD)).unwrap();
-            lock.unlock().unwrap();
+            drop(lock.take());
         }
     };
     setup.watch("o/m", finish_when_awaited).unwrap();
