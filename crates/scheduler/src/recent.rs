@@ -68,8 +68,7 @@ impl Recent {
             ("expert_hit_rate", HITS, Some("ram"), self.hits[0]),
             ("expert_hit_rate", HITS, Some("vram"), self.hits[1]),
         ];
-        ratios.into_iter().filter_map(|(name, help, tier, Ratio(above, below))| {
-            (below > 0.0).then(|| Figure { name, help, tier, value: above / below })
-        })
+        let known = ratios.into_iter().filter(|(.., Ratio(_, below))| *below > 0.0);
+        known.map(|(name, help, tier, Ratio(above, below))| Figure { name, help, tier, value: above / below })
     }
 }
