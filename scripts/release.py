@@ -82,7 +82,8 @@ def notices(packages: list[Package], extra: list[Path]) -> str:
         )
         if not set(re.findall(r"[\w.+-]+", licence or "unstated")) <= PERMISSIVE | {"AND", "OR", "WITH"}:
             sys.exit(f"{name} has the licence {licence}; see what it asks for, and add it to PERMISSIVE")
-        if not files:
+        # Boost's licence asks for no notice with an executable.
+        if not files and licence != "BSL-1.0":
             sys.exit(f"{name} comes without the text of its licence, so it cannot be shipped")
         for file in files:
             part = file.relative_to(Path(package["manifest_path"]).parent).as_posix()
