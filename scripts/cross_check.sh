@@ -5,5 +5,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/rust_sources.sh >/dev/null
 TARGET_CC=true TARGET_AR=true RUSTC_BOOTSTRAP=1 CARGO_INCREMENTAL=0 CARGO_TARGET_DIR=target/cross \
-  cargo clippy --locked --workspace --all-targets -Zbuild-std \
+  cargo clippy --locked --workspace --all-targets --keep-going -Zbuild-std \
   --target x86_64-pc-windows-gnu --target aarch64-apple-darwin -- -D warnings
