@@ -31,7 +31,7 @@ fn thread_rate(format: Format, precision: Precision) -> f64 {
     match format {
         F32 | F16 | Bf16 => f64::INFINITY,
         Fp8(_) | Fp8Whole(_) => 8e9,
-        _ if precision == Precision::Exact => 1.1e9,
+        _ if precision == Precision::Exact => 1.5e9,
         Q3K | Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => 9e9,
         _ => 13e9,
     }
