@@ -1,31 +1,36 @@
-//! Chooses a device and starts it. This is the one place that names a back end.
+//! Gives a model's layers to devices, and starts them. This is the one place that names a back end.
 
+mod auto;
+mod hardware;
 pub mod survey;
 
-use std::sync::{Arc, Once};
+use std::ops::Range;
+use std::sync::Arc;
 
-use forebay_cpu::{Cpu, Helper, Isa};
-use forebay_cuda::{Cuda, Gpu, Schedule, Unavailable};
+use forebay_cpu::{Crew, Isa};
 use forebay_engine::Engine;
-use forebay_engine::plan::{self, Card, Host, Memory, Plan, Settings};
+use forebay_engine::plan::{self, Memory, Portion, Seat, Settings, Split};
 use forebay_experts::Source;
 use forebay_program::Program;
-use forebay_vulkan as vulkan;
+use hardware::{Backend, Hardware};
 
 use crate::model::Workload;
+use crate::options::bytes;
 use crate::{Device, Error, Options};
 
-/// How many `auto` tries, since a driver that fails may do so for any ordinal.
+/// How many are looked for, since a driver that fails may do so for any ordinal.
 const MOST_GPUS: usize = 64;
 
-/// The device that a plan is for.
-pub(crate) enum Backend {
-    Cpu,
-    Cuda { gpu: Arc<Gpu>, schedule: Arc<Schedule>, graphs: bool },
-    Vulkan { gpu: Arc<vulkan::Gpu>, schedule: Arc<vulkan::Schedule>, graphs: bool },
+/// The devices that a plan is for.
+pub(crate) struct Backends {
+    /// Options with this give the same layers to the same devices.
+    pub map: crate::Split,
+    stages: Vec<Backend>,
+    graphs: bool,
 }
 
-/// What is to be planned, on whichever device.
+/// What is to be planned, on whichever devices.
+#[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
     pub program: &'a Arc<Program>,
     pub options: &'a Options,
@@ -35,184 +40,183 @@ pub(crate) struct Job<'a> {
     pub reserved: usize,
 }
 
-/// Of the usable GPUs, the one with the most free memory.
-fn best_gpu() -> Result<Arc<Gpu>, Unavailable> {
-    let (mut best, mut first_fault) = (None::<(usize, Arc<Gpu>)>, None);
-    for ordinal in 0..MOST_GPUS {
-        match Gpu::open(ordinal) {
-            Ok(gpu) => {
-                let free = gpu.memory().map_or(0, |(free, _)| free);
-                if best.as_ref().is_none_or(|&(most, _)| free > most) {
-                    best = Some((free, gpu));
-                }
-            }
-            Err(fault) => {
-                let others = matches!(fault, Unavailable::OldGpu { .. } | Unavailable::Other(_));
-                first_fault.get_or_insert(fault);
-                if !others {
-                    break;
-                }
-            }
-        }
-    }
-    best.map(|(_, gpu)| gpu).ok_or_else(|| first_fault.expect("the first GPU was tried"))
+/// A device as it was named, or chosen.
+#[derive(Clone)]
+struct Member {
+    device: Device,
+    hardware: Hardware,
+    /// Of the layers, against the others'.
+    share: f64,
+    vram: Option<usize>,
 }
 
-fn announce_cpu(reason: &str) {
-    static ANNOUNCED: Once = Once::new();
-    ANNOUNCED.call_once(|| log::warn!("using the CPU: {reason}"));
+/// The devices that have layers, and the plan for them.
+struct Choice {
+    map: Vec<(Member, Range<usize>)>,
+    plan: Split,
+    backends: Vec<Backend>,
+}
+
+fn lacks_vram(choice: &Result<Choice, Error>) -> bool {
+    matches!(choice, Err(Error::DoesNotFit(refusal)) if refusal.memory() == Memory::Vram)
+}
+
+/// How many of the devices are this one.
+fn namings<'a>(hardware: &Hardware, all: impl IntoIterator<Item = &'a Member>) -> usize {
+    all.into_iter().filter(|other| other.hardware.identity() == hardware.identity()).count()
 }
 
 impl Job<'_> {
-    /// Plans for the device that the options name, or for the best that will do.
-    pub fn plan(&self) -> Result<(Plan, Backend), Error> {
-        let resident = || crate::options::bytes(forebay_host::peak_resident().unwrap_or(0));
-        let before = resident();
-        let gpu = match self.options.device {
-            Device::Cpu => return self.on_cpu(),
-            Device::Cuda(ordinal) => {
-                let unusable = |cause| Error::request(format!("cannot use cuda:{ordinal}: {cause}"));
-                return self.on_gpu(&Gpu::open(ordinal).map_err(unusable)?);
-            }
-            Device::Vulkan(ordinal) => {
-                let unusable = |cause| Error::request(format!("cannot use vulkan:{ordinal}: {cause}"));
-                return self.on_vulkan(vulkan::Gpu::open(ordinal).map_err(unusable)?);
-            }
-            Device::Auto if self.settings.ram.is_some_and(|ram| ram < forebay_cuda::DRIVER_RAM) => {
-                return self.on_cpu().inspect(|_| announce_cpu("--ram leaves no room for a GPU's driver"));
-            }
-            Device::Auto => best_gpu(),
+    /// Plans for the devices that the options name, or for the best that will do.
+    pub fn plan(&self) -> Result<(Split, Backends), Error> {
+        let (devices, given) = (self.options.devices(), &self.options.split.shares);
+        // Counts of slots are for trying caches on one map of layers, so they have no say in it.
+        let bare = Job { settings: Settings { slots: None, vram_slots: None, ..self.settings }, ..*self };
+        let (job, mut choice) = match devices {
+            [Device::Auto] => bare.auto()?,
+            _ if devices.len() == 1 || !given.is_empty() => (*self, self.by_shares(&self.members()?)?),
+            _ => (bare, bare.spread(&bare.members()?)?),
         };
-        // A driver that has started stays in memory.
-        let started = gpu.is_ok();
-        let attempt = |gpu: Arc<Gpu>| {
-            let tried = forebay_cuda::try_out(&gpu).map_err(|fault| Error::Run(fault.into()));
-            (tried.and_then(|()| self.on_gpu(&gpu)), gpu.name().to_owned())
+        let counts = |job: &Job| (job.settings.slots, job.settings.vram_slots);
+        if counts(&job) != counts(self) {
+            choice = Job { settings: self.settings, ..job }.on(choice.map)?;
+        }
+        let map = crate::Split {
+            devices: choice.map.iter().map(|(member, _)| member.device).collect(),
+            shares: choice.map.iter().map(|(_, layers)| layers.len() as f64).collect(),
+            vram: choice.map.iter().filter_map(|(member, _)| Some(member.vram? as u64)).collect(),
         };
-        let (reason, refusal) = match gpu.map(attempt) {
-            Ok((Err(Error::DoesNotFit(refusal)), name)) if refusal.memory() != Memory::Pinned => {
-                let [needed, budget] =
-                    [refusal.needed, refusal.budget].map(|it| bytesize::ByteSize(it as u64));
-                (
-                    format!("on {name} the model needs {needed} of {budget}; --device {name} says why"),
-                    Some(refusal),
-                )
-            }
-            Ok((Err(Error::Run(fault)), _)) => (fault.to_string(), None),
-            Ok((result, _)) => return result,
-            Err(Unavailable::NoDriver(_)) => ("there is no NVIDIA driver".into(), None),
-            Err(Unavailable::NoSuchGpu { .. }) => ("NVIDIA's driver sees no GPU".into(), None),
-            Err(other) => (other.to_string(), None),
+        Ok((
+            choice.plan,
+            Backends { map, stages: choice.backends, graphs: self.options.graphs.unwrap_or(true) },
+        ))
+    }
+
+    /// Opens the devices that the options name.
+    fn members(&self) -> Result<Vec<Member>, Error> {
+        let (devices, split, layers) =
+            (self.options.devices(), &self.options.split, self.program.layers.len());
+        let used = devices.len() - split.shares.iter().filter(|&&share| share == 0.0).count();
+        if used > layers {
+            return Err(Error::request(format!(
+                "{used} devices are too many for {layers} layers; name fewer"
+            )));
+        }
+        let mut sizes = split.vram.iter().map(|&size| bytes(size));
+        let open = |&device: &Device| {
+            let vram = if device == Device::Cpu { None } else { sizes.next() };
+            Ok(Member { device, hardware: Hardware::open(device)?, share: 0.0, vram })
         };
-        let reserved = self.reserved + if started { resident() - before } else { 0 };
-        match (Job { reserved, ..*self }.on_cpu(), refusal) {
-            (Err(Error::DoesNotFit(_)), Some(refusal)) => Err(Error::DoesNotFit(refusal)),
-            (result, _) => {
-                announce_cpu(&reason);
-                result
-            }
+        let mut members = self.weigh(devices.iter().map(open).collect::<Result<_, Error>>()?)?;
+        members.iter_mut().zip(&split.shares).for_each(|(member, &share)| member.share = share);
+        Ok(members)
+    }
+
+    /// Gives each the share of its memory. That is all that it has and not what is free, so that the map of layers
+    /// is the same from run to run.
+    fn weigh(&self, mut members: Vec<Member>) -> Result<Vec<Member>, Error> {
+        for index in 0..members.len() {
+            let Member { hardware, vram, .. } = &members[index];
+            let (whole, parts) = match (hardware, vram.or(self.settings.vram)) {
+                (Hardware::Cpu, _) => (self.settings.ram, namings(hardware, &members)),
+                (_, Some(vram)) => (Some(vram), 1),
+                (_, None) => (None, namings(hardware, &members)),
+            };
+            members[index].share = whole.map_or_else(|| hardware.total(), Ok)?.max(1) as f64 / parts as f64;
+        }
+        Ok(members)
+    }
+
+    /// By shares, unless a GPU has no room for its own.
+    fn spread(&self, members: &[Member]) -> Result<Choice, Error> {
+        match self.by_shares(members) {
+            refused if lacks_vram(&refused) => self.by_room(members).or(refused),
+            choice => choice,
         }
     }
 
-    fn host(&self, working_bytes: fn(&Program, usize, usize) -> usize) -> Host {
-        let memory = forebay_host::Memory::detect();
-        let [total, available] = [memory.total, memory.available].map(crate::options::bytes);
-        Host { total, available, reserved: self.reserved, working_bytes }
+    fn by_shares(&self, members: &[Member]) -> Result<Choice, Error> {
+        self.deal(members, |_, layers| Ok(layers.len()))
     }
 
-    fn fit(&self, plan: impl Fn(Settings) -> Result<Plan, plan::Error>) -> Result<Plan, Error> {
+    /// Each GPU passes on to the next device the layers that it has no room for.
+    fn by_room(&self, members: &[Member]) -> Result<Choice, Error> {
+        self.deal(members, |member, Range { start, end }| {
+            let parts = namings(&member.hardware, members);
+            let (mut low, mut high) = (start, end);
+            while low < high {
+                let middle = high - (high - low) / 2;
+                let (seat, _) = self.seat(member, start..middle, parts, forebay_host::Memory::detect())?;
+                let is_roomy = seat.is_roomy(self.settings, parts).map_err(Error::plan)?;
+                if is_roomy { low = middle } else { high = middle - 1 }
+            }
+            Ok(low - start)
+        })
+    }
+
+    fn deal(
+        &self,
+        members: &[Member],
+        takes: impl Fn(&Member, Range<usize>) -> Result<usize, Error>,
+    ) -> Result<Choice, Error> {
+        let shares: Vec<_> = members.iter().map(|member| member.share).collect();
+        let dealt = plan::deal(self.program.layers.len(), &shares, |index, due| takes(&members[index], due))?;
+        self.on(members.iter().cloned().zip(dealt).filter(|(_, layers)| !layers.is_empty()).collect())
+    }
+
+    fn seat(
+        &self,
+        member: &Member,
+        layers: Range<usize>,
+        parts: usize,
+        memory: forebay_host::Memory,
+    ) -> Result<(Seat, Backend), Error> {
+        let portion = Portion::new(self.program, layers, self.settings.precision);
+        let (mut seat, backend) = member.hardware.seat(portion, self.settings.precision, memory)?;
+        seat.host.reserved = self.reserved;
+        seat.vram = member.vram.or(self.settings.vram).or(seat.vram.map(|reachable| reachable / parts));
+        Ok((seat, backend))
+    }
+
+    fn on(&self, map: Vec<(Member, Range<usize>)>) -> Result<Choice, Error> {
+        let memory = forebay_host::Memory::detect();
+        let seats = map.iter().map(|(member, layers)| {
+            self.seat(member, layers.clone(), namings(&member.hardware, map.iter().map(|it| &it.0)), memory)
+        });
+        let (seats, backends): (Vec<_>, _) = seats.collect::<Result<_, _>>()?;
+        let plan = |settings| Split::new(self.program, &seats, settings);
         let plan = match self.workload {
             Workload::Server(it) => {
-                Plan::shared(self.program, self.settings, it.parallel, it.prefix_bytes, plan)
+                Split::shared(self.program, self.settings, it.parallel, it.prefix_bytes, plan)
             }
             _ => plan(self.settings),
         };
-        plan.map_err(Error::plan)
-    }
-
-    fn on_cpu(&self) -> Result<(Plan, Backend), Error> {
-        let host = self.host(Cpu::working_bytes);
-        Ok((self.fit(|settings| Plan::new(self.program, settings, host))?, Backend::Cpu))
-    }
-
-    fn on_gpu(&self, gpu: &Arc<Gpu>) -> Result<(Plan, Backend), Error> {
-        let (free, total) = gpu.memory().map_err(|fault| Error::Run(fault.into()))?;
-        let schedule = Schedule::new(gpu, self.program.clone(), self.settings.precision);
-        let card = Card {
-            name: gpu.name().into(),
-            model: gpu.model().into(),
-            total,
-            // The context is in the footprint, and has already been taken from what is free.
-            available: total.min(free + forebay_cuda::context_bytes(gpu)),
-            unified: gpu.is_integrated(),
-            footprint: schedule.clone(),
-        };
-        let host = self.host(Helper::working_bytes);
-        let plan = self.fit(|settings| Plan::accelerated(self.program, settings, host, card.clone()))?;
-        let graphs = self.options.graphs.unwrap_or(true);
-        Ok((plan, Backend::Cuda { gpu: gpu.clone(), schedule, graphs }))
-    }
-
-    fn on_vulkan(&self, gpu: Arc<vulkan::Gpu>) -> Result<(Plan, Backend), Error> {
-        let (adapter, host) = (gpu.adapter(), self.host(|_, _, _| 0));
-        let schedule = vulkan::Schedule::new(&gpu, self.program.clone(), self.settings.precision);
-        let card = Card {
-            name: adapter.name.clone(),
-            // Kept state is found by this, and the bits depend on the driver.
-            model: format!("{}, {}", adapter.model, adapter.driver),
-            total: adapter.total,
-            available: adapter.free,
-            unified: adapter.kind != vulkan::Kind::Discrete,
-            footprint: schedule.clone(),
-        };
-        // The driver may let an integrated GPU have only a part of the RAM.
-        let reachable = (card.unified && adapter.free < host.available).then_some(adapter.free);
-        let plan = self.fit(|settings| {
-            let settings = Settings { cpu_share: Some(0.0), vram: settings.vram.or(reachable), ..settings };
-            Plan::accelerated(self.program, settings, host, card.clone())
-        })?;
-        Ok((plan, Backend::Vulkan { gpu, schedule, graphs: self.options.graphs.unwrap_or(true) }))
+        Ok(Choice { map, plan: plan.map_err(Error::plan)?, backends })
     }
 }
 
-impl Backend {
+impl Backends {
     pub fn load(
         self,
-        program: Arc<Program>,
-        plan: Plan,
+        plan: Split,
         source: Arc<dyn Source>,
         progress: &mut dyn FnMut(f64),
     ) -> Result<Engine, forebay_engine::Error> {
+        let computes = self.stages.iter().any(|backend| !matches!(backend, Backend::Vulkan(..)));
         let (Settings { precision, threads, .. }, isa) = (plan.settings, Isa::best());
-        if let Isa::Scalar = isa {
+        if computes && matches!(isa, Isa::Scalar) {
             log::warn!(
                 "this processor has none of the vector instructions that the kernels use, so it will be slow"
             );
         }
-        match self {
-            Self::Cpu => {
-                let cpu =
-                    |loaded| Ok(Box::new(Cpu::new(program.clone(), loaded, precision, threads, isa)?) as _);
-                #[cfg(test)]
-                let cpu = crate::verify::tests::faults::around_device(cpu, &program);
-                Engine::load(program.clone(), plan, source, cpu, progress)
-            }
-            Self::Cuda { gpu, schedule, graphs } => {
-                let cuda = |allotment| {
-                    let helper = Box::new(Helper::new(threads, isa)?);
-                    Ok(Box::new(Cuda::new(gpu, schedule, allotment, graphs, helper)?) as _)
-                };
-                #[cfg(test)]
-                let cuda = crate::verify::tests::faults::around_accelerator(cuda, &program);
-                Engine::load_accelerated(program, plan, source, cuda, progress)
-            }
-            Self::Vulkan { gpu, schedule, graphs } => {
-                let device =
-                    |allotment| Ok(Box::new(vulkan::Vulkan::new(gpu, schedule, allotment, graphs)?) as _);
-                #[cfg(test)]
-                let device = crate::verify::tests::faults::around_accelerator(device, &program);
-                Engine::load_accelerated(program, plan, source, device, progress)
-            }
-        }
+        let crew = Crew::new(if computes { threads } else { 1 }, isa)?;
+        let starts = self.stages.into_iter().zip(&plan.stages).map(|(backend, stage)| {
+            let start = backend.start(stage.portion.program.clone(), precision, self.graphs, crew.clone());
+            #[cfg(test)]
+            let start = crate::verify::tests::faults::around(start, &stage.portion.program);
+            start
+        });
+        let starts = starts.collect();
+        Engine::load(plan, source, starts, progress)
     }
 }

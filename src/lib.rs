@@ -27,7 +27,7 @@
 //! |---|---|
 //! | See what would go where, before a download | [`Model::preview`] |
 //! | Download a model if need be, and check its headers | [`Model::open`] |
-//! | Bound the memory, or choose a device | [`Model::load`] with [`Options`] |
+//! | Bound the memory, or choose devices | [`Model::load`] with [`Options`] |
 //! | Reply to a conversation, or continue a text | [`Session::chat`], [`Session::complete`] |
 //! | Stream a reply, or stop it | Their listener, which hears each [`Piece`] |
 //!
@@ -48,7 +48,7 @@ mod verify;
 pub use error::{DoesNotFit, Error, Item};
 pub use generation::{End, Generation, Message, Piece, Reply};
 pub use model::{Model, Plan};
-pub use options::{Device, Options, Precision};
+pub use options::{Device, Options, Precision, Split};
 pub use session::Session;
 
 #[cfg(doctest)]

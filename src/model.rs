@@ -13,7 +13,7 @@ use forebay_program::Program;
 use forebay_sampling::Scratch;
 use forebay_scheduler::Scheduler;
 
-use crate::backend::{Backend, Job};
+use crate::backend::{Backends, Job};
 use crate::options::bytes;
 use crate::session::Text;
 use crate::{Error, Options, Precision, Session};
@@ -28,9 +28,8 @@ pub struct Model {
 
 /// How a model would use memory. It prints as `forebay plan` does.
 pub struct Plan {
-    pub(crate) program: Arc<Program>,
-    pub(crate) plan: plan::Plan,
-    backend: Backend,
+    pub(crate) plan: plan::Split,
+    pub(crate) backends: Backends,
     files: Vec<PathBuf>,
 }
 
@@ -107,7 +106,10 @@ impl Model {
             },
             snapshots: usize::from(matches!(workload, Workload::Text)),
             sharing: None,
-            all_logits: matches!(workload, Workload::Logits | Workload::Trial { .. }),
+            outputs: match workload {
+                Workload::Logits | Workload::Trial { .. } => plan::Outputs::All,
+                _ => plan::Outputs::Last,
+            },
         };
         let text = match workload {
             Workload::Text => {
@@ -126,8 +128,8 @@ impl Model {
             Workload::Logits | Workload::Batch(_) => 0,
         };
         let (reserved, program) = (header_bytes(&program) + bytes(text), Arc::new(program));
-        let (plan, backend) = Job { program: &program, options, settings, workload, reserved }.plan()?;
-        Ok(Plan { program, plan, backend, files: self.checkpoint.files().to_vec() })
+        let (plan, backends) = Job { program: &program, options, settings, workload, reserved }.plan()?;
+        Ok(Plan { plan, backends, files: self.checkpoint.files().to_vec() })
     }
 }
 
@@ -138,8 +140,7 @@ fn get(count: Option<NonZeroUsize>) -> Option<usize> {
 /// What the allocator may keep of parsed headers and of the program: a GGUF's header holds the
 /// vocabulary and its merges, and a safetensors header up to nine tensors for each expert.
 fn header_bytes(program: &Program) -> usize {
-    let experts: usize = program.banks.iter().map(|bank| bank.experts.len()).sum();
-    program.vocab * 320 + experts * 4096
+    program.vocab * 320 + program.experts() * 4096
 }
 
 impl Plan {
@@ -154,18 +155,18 @@ impl Plan {
     }
 
     pub(crate) fn report(&self) -> plan::Report {
-        plan::Report::new(&self.program, &self.plan)
+        plan::Report::new(&self.plan)
     }
 
     /// Checks a sequence before anything is loaded for it.
     pub(crate) fn admit(&self, tokens: &[u32]) -> Result<(), Error> {
-        self.plan.admit(&self.program, 0, tokens).map_err(Error::engine)
+        self.plan.admit(0, tokens).map_err(Error::engine)
     }
 
     pub(crate) fn load(self, progress: &mut dyn FnMut(f64)) -> Result<Engine, Error> {
-        let Self { program, plan, backend, files } = self;
+        let Self { plan, backends, files } = self;
         let files = Files::open(&files, plan.access()).map_err(|error| Error::Run(error.into()))?;
-        backend.load(program, plan, Arc::new(files), progress).map_err(Error::engine)
+        backends.load(plan, Arc::new(files), progress).map_err(Error::engine)
     }
 }
 

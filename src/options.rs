@@ -1,5 +1,6 @@
 //! How a model is to be run.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 
 use forebay_engine::plan::DEFAULT_CONTEXT;
@@ -7,6 +8,8 @@ use forebay_engine::plan::DEFAULT_CONTEXT;
 use crate::Error;
 
 const MOST_THREADS: usize = 1024;
+const MOST_DEVICES: usize = 64;
+const LARGEST_SHARE: f64 = 1e18;
 
 /// How much rounding the arithmetic allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,8 +26,8 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The usable NVIDIA GPU with the most free memory. If there is none, or the weights that every token
-    /// uses do not fit it, the CPU, with a warning.
+    /// The best GPU if it holds every expert, and otherwise all GPUs. Layers that they have no room for stay on
+    /// the CPU, with a warning.
     #[default]
     Auto,
     /// The processor.
@@ -35,9 +38,33 @@ pub enum Device {
     Vulkan(usize),
 }
 
+impl fmt::Display for Device {
+    /// As `--device` spells it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Vulkan(ordinal) => write!(f, "vulkan:{ordinal}"),
+        }
+    }
+}
+
+/// Several devices, each with some neighbouring layers. By default there are none, and [`Options::device`] has all.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Split {
+    /// Up to 64, in the order of their layers. One may be named more than once.
+    pub devices: Vec<Device>,
+    /// Each one's share of the layers. If empty, they follow the devices' memory.
+    pub shares: Vec<f64>,
+    /// Bytes on each of them that is a GPU, in place of [`Options::vram`].
+    pub vram: Vec<u64>,
+}
+
 /// Limits and choices for a loaded model. `None` leaves one to the planner.
 ///
-/// Only `precision`, `index_topk` and a Vulkan `device` can change the logits.
+/// Only `precision`, `index_topk` and which layers a Vulkan device has can change the logits.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -57,9 +84,11 @@ pub struct Options {
     pub index_topk: Option<NonZeroUsize>,
     /// See [`Device`].
     pub device: Device,
-    /// Bytes for everything on the GPU. By default, what is free less a margin.
+    /// See [`Split`].
+    pub split: Split,
+    /// Bytes for everything on each GPU. By default, what is free less a margin.
     pub vram: Option<u64>,
-    /// The most experts on the GPU.
+    /// The most experts on each GPU.
     pub vram_slots: Option<NonZeroUsize>,
     /// Bytes of page-locked RAM, which is a part of `ram`. By default, the whole cache and the staging.
     pub pinned: Option<u64>,
@@ -82,7 +111,11 @@ impl Options {
         if let Some(share) = self.cpu_share.filter(|share| !(0.0..=1.0).contains(share)) {
             return Err(Error::request(format!("--cpu-share {share} is not a number from 0 to 1")));
         }
-        if matches!(self.device, Device::Vulkan(_)) && self.cpu_share.is_some_and(|share| share > 0.0) {
+        self.check_split()?;
+        let only_cpu = self.devices().iter().all(|&device| device == Device::Cpu);
+        let shares_misses =
+            self.devices().iter().any(|device| matches!(device, Device::Auto | Device::Cuda(_)));
+        if !only_cpu && !shares_misses && self.cpu_share.is_some_and(|share| share > 0.0) {
             return Err(Error::request(
                 "--cpu-share must be 0 with Vulkan, whose bits are not the CPU's; leave it out",
             ));
@@ -94,12 +127,44 @@ impl Options {
             (self.graphs == Some(true), "--graphs on"),
             (self.cpu_share.is_some_and(|share| share < 1.0), "--cpu-share"),
         ];
-        match for_gpu.into_iter().find(|&(given, _)| given && self.device == Device::Cpu) {
+        match for_gpu.into_iter().find(|&(given, _)| given && only_cpu) {
             Some((_, flag)) => Err(Error::request(format!(
                 "{flag} is for a GPU, and contradicts --device cpu; leave one out"
             ))),
             None => Ok(()),
         }
+    }
+
+    fn check_split(&self) -> Result<(), Error> {
+        let (Split { shares, vram, .. }, devices) = (&self.split, self.devices());
+        let (count, gpus) = (devices.len(), devices.iter().filter(|&&device| device != Device::Cpu).count());
+        let problem = if count > MOST_DEVICES {
+            format!("--device names {count} devices, which is over the limit of {MOST_DEVICES}")
+        } else if !self.split.devices.is_empty() && self.device != Device::Auto {
+            "both `device` and `split.devices` are set; leave one at its default".into()
+        } else if devices.contains(&Device::Auto) && (count > 1 || !shares.is_empty() || !vram.is_empty()) {
+            "a split needs its devices by name, as in --device cuda:0,cpu; `forebay devices` lists them"
+                .into()
+        } else if !shares.is_empty() && shares.len() != count {
+            format!("--split has {} shares, and --device names {count}; give one for each", shares.len())
+        } else if !shares.iter().all(|share| (0.0..=LARGEST_SHARE).contains(share))
+            || !shares.is_empty() && shares.iter().all(|&share| share == 0.0)
+        {
+            "--split needs numbers from 0 to 1e18, not all of them 0, as in --split 3,2,1".into()
+        } else if !vram.is_empty() && vram.len() != gpus {
+            format!(
+                "--vram has {} sizes, and --device names {gpus} GPUs; give one size, or one for each",
+                vram.len()
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::request(problem))
+    }
+
+    /// At least one.
+    pub(crate) fn devices(&self) -> &[Device] {
+        if self.split.devices.is_empty() { std::slice::from_ref(&self.device) } else { &self.split.devices }
     }
 
     /// The same on the processor, without what only a GPU has.

@@ -137,7 +137,7 @@ impl Session {
     }
 
     pub(crate) fn reply(&mut self, mut request: Request, listener: Listener) -> Result<Reply, Error> {
-        self.engine.plan().admit(self.engine.program(), 0, &request.ids).map_err(Error::engine)?;
+        self.engine.plan().admit(0, &request.ids).map_err(Error::engine)?;
         let started = Instant::now();
         let mut sequence = self.resume(&request.ids).map_err(Error::engine)?;
         let mut reply = Reply {

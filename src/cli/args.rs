@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::verify::{DEFAULT_TOKENS, LEAST_TOKENS};
-use crate::{Device, Options, Precision};
+use crate::{Device, Options, Precision, Split};
 
 /// Runs Mixture-of-Experts language models that do not fit in memory.
 #[derive(Parser)]
@@ -89,16 +89,20 @@ pub struct Common {
     /// Let sparse attention see N positions or entries, in place of the model's own number
     #[arg(long, value_name = "N", value_parser = count, help_heading = "Engine")]
     index_topk: Option<NonZeroUsize>,
-    /// Where to compute: auto, cpu, cuda:N or vulkan:N
-    #[arg(long, default_value = "auto", value_parser = device, help_heading = "Engine")]
-    device: Device,
+    /// Where to compute: auto, cpu, cuda:N or vulkan:N. Several, as in cuda:0,vulkan:1,cpu, split the layers
+    #[arg(long, default_value = "auto", value_parser = device, value_delimiter = ',', help_heading = "Engine")]
+    device: Vec<Device>,
+    /// Each device's share of the layers, as in 3,2,1 [default: in proportion to their memory]
+    #[arg(long, value_name = "SHARES", value_parser = number, value_delimiter = ',', help_heading = "Engine")]
+    #[arg(allow_hyphen_values = true)]
+    split: Vec<f64>,
     /// Write statistics to FILE at exit, as JSON
     #[arg(long, value_name = "FILE", help_heading = "Engine")]
     pub stats: Option<PathBuf>,
-    /// Memory for everything on the GPU, such as 8GiB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "GPU")]
-    vram: Option<u64>,
-    /// Keep at most N experts on the GPU
+    /// Memory for everything on a GPU, such as 8GiB, or a size for each, as in 20GiB,7GiB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size, value_delimiter = ',', help_heading = "GPU")]
+    vram: Vec<u64>,
+    /// Keep at most N experts on each GPU
     #[arg(long, value_name = "N", value_parser = count, help_heading = "GPU")]
     vram_slots: Option<NonZeroUsize>,
     /// Page-lock at most this much RAM, staging included [default: the whole cache]
@@ -251,11 +255,15 @@ pub struct Bench {
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
-    text.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "give a size such as 5GiB or 800MiB")
+    text.trim().parse().map(|ByteSize(bytes)| bytes).map_err(|_| "give a size such as 5GiB or 800MiB")
 }
 
 fn count(text: &str) -> Result<NonZeroUsize, &'static str> {
     text.parse().map_err(|_| "give a whole number from 1")
+}
+
+fn number(text: &str) -> Result<f64, &'static str> {
+    text.trim().parse().map_err(|_| "give a number for each device, as in 3,2,1")
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -263,6 +271,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 fn device(text: &str) -> Result<Device, &'static str> {
+    let text = text.trim();
     let (driver, ordinal) = text.split_once(':').unwrap_or((text, "0"));
     match (driver, ordinal.parse()) {
         _ if text == "auto" => Ok(Device::Auto),
@@ -279,6 +288,11 @@ impl Common {
             PrecisionName::Fast => Precision::Fast,
             PrecisionName::Exact => Precision::Exact,
         };
+        let split = Split {
+            devices: if self.device.len() > 1 { self.device.clone() } else { Vec::new() },
+            shares: self.split.clone(),
+            vram: if self.vram.len() > 1 { self.vram.clone() } else { Vec::new() },
+        };
         Options {
             ram: self.ram,
             ram_slots: self.ram_slots,
@@ -287,8 +301,9 @@ impl Common {
             chunk: self.chunk,
             precision,
             index_topk: self.index_topk,
-            device: self.device,
-            vram: self.vram,
+            device: if let [device] = self.device[..] { device } else { Device::Auto },
+            split,
+            vram: if let [vram] = self.vram[..] { Some(vram) } else { None },
             vram_slots: self.vram_slots,
             pinned: self.pinned,
             graphs: self.graphs.map(|graphs| matches!(graphs, Switch::On)),

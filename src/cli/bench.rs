@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Failure, Progress, Stats, args, interrupt, load, open, print, print_json};
+use super::{Failure, Preload, Progress, Stats, args, interrupt, load, open, print, print_json};
 use crate::Error;
 use crate::model::Workload;
 
@@ -76,7 +76,7 @@ pub fn run(arguments: &args::Bench) -> Result<(), Failure> {
             other => other.to_string(),
         });
     }
-    let mut engine = load(plan?, true)?;
+    let mut engine = load(plan?, Preload::All)?;
     let result = repeat(&mut engine, arguments);
     stats.conclude(&engine, result)
 }
@@ -107,25 +107,26 @@ fn repeat(engine: &mut Engine, arguments: &args::Bench) -> Result<(), Failure> {
         "batch": arguments.batch,
         "threads": engine.plan().settings.threads,
         "kernels": Isa::best().name(),
-        "slots": engine.plan().slots,
-        "device": engine.device_name(),
-        "vram_slots": engine.plan().vram.as_ref().map_or(0, |vram| vram.slots),
+        "slots": engine.plan().slots(),
+        "device": engine.plan().device_names(),
+        "vram_slots": engine.plan().vram_slots(),
         "runs": runs,
     }))
 }
 
-/// Hashes logits in the order of positions and then of sequences, which no setting changes.
-#[derive(Default)]
-struct Watcher {
+/// Draws the tokens, and hashes logits in the order of positions and then of sequences, which no setting changes.
+struct Watcher<'a> {
+    random: &'a mut fastrand::Rng,
+    vocab: u32,
     hash: Xxh3,
     /// The time spent on that, which is no work of the engine's and so not in its rates.
     hashing: Duration,
     progress: Progress,
-    /// The share done, once decode has begun.
-    decoded: Option<f64>,
+    /// The tokens drawn in decode, and how many it is to have. Both are 0 in prefill.
+    decoded: (u64, u64),
 }
 
-impl Observer for Watcher {
+impl Observer for Watcher<'_> {
     fn logits(&mut self, _: usize, row: &[f32]) -> ControlFlow<()> {
         let started = Instant::now();
         self.hash.update(bytemuck::cast_slice(row));
@@ -134,40 +135,55 @@ impl Observer for Watcher {
     }
 
     fn progress(&mut self, share: f64) -> ControlFlow<()> {
-        let phase = if self.decoded.is_some() { "decode" } else { "prefill" };
-        self.progress.show(self.decoded.unwrap_or(share), format_args!("timing {phase}"));
+        match self.decoded {
+            (_, 0) => self.progress.show(share, format_args!("timing prefill")),
+            (drawn, all) => self.progress.show(drawn as f64 / all as f64, format_args!("timing decode")),
+        }
         interrupt::check()
     }
+
+    fn further(&mut self, _: usize) -> Option<u32> {
+        (self.decoded.0 < self.decoded.1).then(|| {
+            self.decoded.0 += 1;
+            self.random.u32(..self.vocab)
+        })
+    }
+}
+
+/// Gives each sequence `count` tokens, and in decode as many more as the watcher has.
+fn feed(
+    engine: &mut Engine,
+    sequences: &mut [Sequence],
+    count: u32,
+    watcher: &mut Watcher,
+) -> Result<(), Failure> {
+    let mut draw = || (0..count).map(|_| watcher.random.u32(..watcher.vocab)).collect();
+    let tokens: Vec<Vec<u32>> = sequences.iter().map(|_| draw()).collect();
+    let feeds = sequences.iter_mut().zip(&tokens);
+    let mut feeds: Vec<_> =
+        feeds.map(|(sequence, tokens)| Feed { sequence, tokens, logits: Logits::Last }).collect();
+    let run = if watcher.decoded.1 > 0 { Engine::decode } else { Engine::run };
+    Ok(run(engine, &mut feeds, watcher)?)
 }
 
 fn once(engine: &mut Engine, arguments: &args::Bench, random: &mut fastrand::Rng) -> Result<Run, Failure> {
     let mut sequences = (0..arguments.batch).map(|_| engine.start()).collect::<Result<Vec<Sequence>, _>>()?;
-    let vocab = engine.program().vocab as u32;
-    let mut feed = |engine: &mut Engine, count: u32, watcher: &mut Watcher| {
-        let tokens: Vec<Vec<u32>> =
-            sequences.iter().map(|_| (0..count).map(|_| random.u32(..vocab)).collect()).collect();
-        let feeds = sequences.iter_mut().zip(&tokens).map(|(sequence, tokens)| Feed {
-            sequence,
-            tokens,
-            logits: Logits::Last,
-        });
-        engine.run(&mut feeds.collect::<Vec<_>>(), watcher)
-    };
     let total = |count: u32| u64::from(count) * u64::from(arguments.batch);
     let rate = |count: u32, since: Instant, watcher: &mut Watcher| {
         let took = since.elapsed().saturating_sub(std::mem::take(&mut watcher.hashing));
         total(count) as f64 / took.as_secs_f64().max(1e-9)
     };
 
-    let (mut watcher, started) = (Watcher::default(), Instant::now());
-    feed(engine, arguments.prompt_tokens, &mut watcher)?;
+    let (vocab, (hash, hashing, progress, decoded)) = (engine.program().vocab as u32, Default::default());
+    let (mut watcher, started) =
+        (Watcher { random, vocab, hash, hashing, progress, decoded }, Instant::now());
+    feed(engine, &mut sequences, arguments.prompt_tokens, &mut watcher)?;
     let prefill_tok_s = rate(arguments.prompt_tokens, started, &mut watcher);
 
     let (read, traffic, started) = (engine.bytes_read(), engine.traffic(), Instant::now());
-    for step in 0..arguments.gen_tokens {
-        watcher.decoded = Some(f64::from(step) / f64::from(arguments.gen_tokens));
-        feed(engine, 1, &mut watcher)?;
-    }
+    let first = arguments.gen_tokens.min(1);
+    watcher.decoded = (total(first), total(arguments.gen_tokens));
+    feed(engine, &mut sequences, first, &mut watcher)?;
     Ok(Run {
         prefill_tok_s,
         decode_tok_s: rate(arguments.gen_tokens, started, &mut watcher),

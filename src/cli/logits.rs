@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use forebay_engine::plan::DEFAULT_CONTEXT;
 use forebay_engine::{Engine, Feed, Logits, Observer};
 
-use super::{Failure, Progress, Stats, args, create, interrupt, is_stream, load, open, read_text};
+use super::{Failure, Preload, Progress, Stats, args, create, interrupt, is_stream, load, open, read_text};
 use crate::model::Workload;
 
 /// Several times the ids of the longest context.
@@ -24,7 +24,7 @@ pub fn run(arguments: &args::Logits) -> Result<(), Failure> {
 
     let unwritable = |cause| Failure::file("write", out)(cause);
     let (path, draft) = destination(out).map_err(unwritable)?;
-    let mut engine = load(plan, false)?;
+    let mut engine = load(plan, Preload::None)?;
     let file = create(draft.as_ref().unwrap_or(&path)).map_err(unwritable);
     let mut result = file.and_then(|file| write(&mut engine, &ids, file, out));
     if let Some(draft) = draft {

@@ -111,13 +111,25 @@ fn open(common: &Common) -> Result<Model, Failure> {
     })?)
 }
 
-/// With `preload`, reads the experts too if all of them fit, or fills a GPU's tiers as far as they go.
-fn load(plan: Plan, preload: bool) -> Result<Engine, Failure> {
+/// Which devices read their experts at the start.
+#[derive(Clone, Copy)]
+enum Preload {
+    None,
+    /// The processor, if all of its own fit. Filling a GPU's tiers would hold up the first token.
+    Cpu,
+    /// That, and every GPU as far as its tiers go.
+    All,
+}
+
+fn load(plan: Plan, preload: Preload) -> Result<Engine, Failure> {
     let mut progress = Progress::default();
     let mut engine = plan.load(&mut |share| progress.show(share, format_args!("loading")))?;
-    if preload && (engine.plan().holds_all_experts() || engine.plan().vram.is_some()) {
-        engine.preload(&mut |share| progress.show(share, format_args!("loading experts")))?;
-    }
+    let chosen = |plan: &forebay_engine::plan::Plan| match (preload, &plan.vram) {
+        (Preload::None, _) | (Preload::Cpu, Some(_)) => false,
+        (Preload::All, Some(_)) => true,
+        (_, None) => plan.holds_all_experts(),
+    };
+    engine.preload(&chosen, &mut |share| progress.show(share, format_args!("loading experts")))?;
     // From here on there is something to clean up, and statistics to write.
     interrupt::catch()?;
     Ok(engine)

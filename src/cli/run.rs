@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use rustyline::error::ReadlineError;
 
-use super::{Failure, Progress, Stats, args, console, interrupt, load, open, read_text};
+use super::{Failure, Preload, Progress, Stats, args, console, interrupt, load, open, read_text};
 use crate::session::{Request, Text};
 use crate::{End, Error, Generation, Message, Piece, Reply, Session};
 
@@ -42,7 +42,7 @@ pub fn run(arguments: &args::Run) -> Result<(), Failure> {
     let first = talk.request(&text, prompt.as_deref().unwrap_or("."))?;
     plan.admit(&first.ids)?;
 
-    let mut session = Session::new(load(plan, false)?, text);
+    let mut session = Session::new(load(plan, Preload::None)?, text);
     let result = match prompt {
         Some(_) => talk.answer(&mut session, first.last()).and_then(|reply| match reply.end {
             End::Stopped => Err(Failure::Interrupted),

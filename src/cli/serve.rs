@@ -12,7 +12,7 @@ use forebay_program::PAGE;
 use forebay_scheduler::{Inbox, Scheduler};
 use forebay_text::{ChatFormat, SamplingDefaults, Tokenizer};
 
-use super::{Failure, Stats, args, console, interrupt, load, open};
+use super::{Failure, Preload, Stats, args, console, interrupt, load, open};
 use crate::Error;
 use crate::model::{Serving, Workload};
 
@@ -68,14 +68,12 @@ pub fn run(arguments: &args::Serve) -> Result<(), Failure> {
         tokenizer: Tokenizer::load(&model.checkpoint).map_err(Error::model)?,
         format: ChatFormat::load(&model.checkpoint),
         defaults: SamplingDefaults::load(&model.checkpoint).map_err(Error::model)?,
-        vocab: plan.program.vocab,
+        vocab: plan.plan.program.vocab,
         context: plan.context(),
     };
     drop(model);
 
-    // Filling a GPU's tiers would hold up the first token.
-    let preload = plan.plan.vram.is_none();
-    let mut engine = load(plan, preload)?;
+    let mut engine = load(plan, Preload::Cpu)?;
     interrupt::catch_termination()?;
     let result = serve(&mut engine, served, folder, arguments);
     stats.conclude(&engine, result)
@@ -85,7 +83,7 @@ fn announce(engine: &Engine, name: &str) {
     let plan = engine.plan();
     console::say(&format!(
         "{name} on {}: context {}, {} replies at once with state for {} positions, {} of prefix cache in RAM",
-        engine.device_name(),
+        plan.device_names(),
         plan.context,
         plan.sequences,
         plan.state.pages * PAGE,

@@ -5,9 +5,9 @@ use std::io::{self, Seek, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use forebay_engine::{Engine, plan};
+use forebay_engine::plan::StagePlan;
+use forebay_engine::{Engine, Stage};
 use forebay_experts::{Counts, Traffic};
-use forebay_program::Program;
 use serde_json::{Value, json};
 
 use super::{Common, Failure, create, is_stream};
@@ -26,7 +26,7 @@ struct Figures {
 }
 
 /// The device with its own cache's counts, and then each tier. Bytes and stalls are those of filling it.
-fn device(program: &Program, plan: &plan::Plan, figures: &Figures) -> Value {
+fn device(StagePlan { portion, plan }: &StagePlan, figures: &Figures) -> Value {
     let Figures { ram, disk_bytes, disk_stalled, vram } = figures;
     let tier = |slots: usize, Counts { hits, misses }: Counts, bytes: u64, stalled: Duration| {
         json!({
@@ -48,7 +48,7 @@ fn device(program: &Program, plan: &plan::Plan, figures: &Figures) -> Value {
             (card.slots, vram.counts)
         }
     };
-    let (name, layers) = (plan.device_name(), program.layers.len());
+    let (name, layers) = (plan.device_name(), portion.layers.len());
     json!({ "name": name, "layers": layers, "slots": slots, "hits": hits, "misses": misses, "tiers": tiers })
 }
 
@@ -73,17 +73,19 @@ impl<'a> Stats<'a> {
 
     /// Writes them whether the work succeeded or not. Its failure comes first.
     pub fn conclude(mut self, engine: &Engine, work: Result<(), Failure>) -> Result<(), Failure> {
-        let figures = Figures {
-            ram: engine.counts(),
-            disk_bytes: engine.bytes_read(),
-            disk_stalled: engine.stalled(),
-            vram: engine.traffic().unwrap_or_default(),
+        let figures = |stage: &Stage| Figures {
+            ram: stage.counts(),
+            disk_bytes: stage.bytes_read(),
+            disk_stalled: stage.stalled(),
+            vram: stage.traffic().unwrap_or_default(),
         };
-        work.and(self.write(&[device(engine.program(), engine.plan(), &figures)], figures.disk_bytes))
+        let devices =
+            engine.plan().stages.iter().zip(engine.stages()).map(|(it, stage)| device(it, &figures(stage)));
+        work.and(self.write(&devices.collect::<Vec<_>>(), engine.bytes_read()))
     }
 
     pub fn write_planned(mut self, plan: &Plan) -> Result<(), Failure> {
-        self.write(&[device(&plan.program, &plan.plan, &Figures::default())], 0)
+        self.write(&Vec::from_iter(plan.plan.stages.iter().map(|it| device(it, &Figures::default()))), 0)
     }
 
     /// For work that no one engine did.

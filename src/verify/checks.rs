@@ -10,7 +10,7 @@ use super::lab::{Lab, Stop, Trial};
 use super::locate::{Finding, Search};
 use super::row::{Interrupted, Row, Status};
 use super::script::{self, Script};
-use super::setup::{Gpu, Setup};
+use super::setup::Setup;
 use super::trace::{Pair, divergence, largest_difference};
 use crate::{Options, Precision};
 
@@ -141,9 +141,9 @@ pub fn all(options: &Options, setup: Result<&Setup, &Stop>, tokens: usize) -> Ve
         Err(stop) => with_cpu("gpu", Err(stop)),
         Ok(Setup { device, gpus, .. }) => {
             with_cpu(device, Ok(([cpu.clone(), exact], "in exact".into())));
-            for gpu @ Gpu { name, .. } in gpus.iter().filter(|gpu| gpu.name != *device) {
+            for gpu in gpus.iter().filter(|gpu| gpu.device.to_string() != *device) {
                 let alone = plainly(within(Precision::Exact, &gpu.alone(options)));
-                with_cpu(name, Ok(([cpu.clone(), alone], "alone, in exact".into())));
+                with_cpu(&gpu.device.to_string(), Ok(([cpu.clone(), alone], "alone, in exact".into())));
             }
         }
     }

@@ -13,7 +13,7 @@ use forebay_program::{Program, Value};
 use super::Audience;
 use super::estimate::{Clock, Forecast};
 use super::script::{SUBJECT, Script, Step};
-use super::setup::{Gpu, Setup};
+use super::setup::{Gpu, Setup, for_first_layers};
 use super::trace::Trace;
 use crate::model::Workload;
 use crate::{Error, Model, Options, Plan, Precision};
@@ -126,6 +126,7 @@ impl Lab<'_> {
             Some(probe) => self.program.part(probe.nodes.clone(), &probe.values).program,
             None => self.model.program(options)?,
         };
+        let options = &for_first_layers(options, program.layers.len());
         #[cfg(test)]
         let program = super::tests::faults::plant(program, options);
         let traces = probe.map_or(0, |probe| 2 * Trace::bytes(&self.widths(Some(probe)), self.tokens.len()));
@@ -145,13 +146,13 @@ impl Lab<'_> {
     /// The forecast of a trial, which is 0 if it has no plan.
     pub fn seconds(&self, trial: &Trial, probe: Option<&Probe>) -> f64 {
         let Ok(plan) = self.plan(&trial.options, trial.script.sequences, probe) else { return 0.0 };
-        let forecast = Forecast { program: &plan.program, setup: &Setup::of(&plan) };
+        let forecast = Forecast { program: &plan.plan.program, setup: &Setup::of(&plan) };
         let steps = |steps: &Vec<Step>| steps.iter().map(|step| step_seconds(&forecast, step)).sum::<f64>();
         trial.script.loads.iter().map(|it| forecast.load() + steps(it)).sum()
     }
 
     pub fn load(&mut self, plan: Plan) -> Result<Engine, Stop> {
-        let seconds = Forecast { program: &plan.program, setup: &Setup::of(&plan) }.load();
+        let seconds = Forecast { program: &plan.plan.program, setup: &Setup::of(&plan) }.load();
         let mut watcher = self.watcher(seconds, |_, _: &[f32]| {});
         // A load cannot be stopped. The first step after it asks again.
         let engine = plan.load(&mut |share| _ = watcher.progress(share));
@@ -197,7 +198,7 @@ impl Lab<'_> {
 
         for (index, steps) in script.loads.iter().enumerate() {
             let plan = self.plan(&options, script.sequences, probe)?;
-            let (program, setup) = (plan.program.clone(), Setup::of(&plan));
+            let (program, setup) = (plan.plan.program.clone(), Setup::of(&plan));
             let mut engine = self.load(plan)?;
             let mut keeper =
                 folder.as_ref().map(|it| Keeper::new(&engine, &options, it.path())).transpose()?;

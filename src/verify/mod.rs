@@ -139,7 +139,7 @@ impl<'a> Verification<'a> {
         lab.clock.expected = seconds.chain(recall.iter().map(|recall| recall.seconds(&lab))).sum();
 
         let processor = format!("cpu ({})", forebay_cpu::Isa::best().name());
-        let gpus = lab.gpus.iter().map(|gpu| format!("{} ({})", gpu.name, gpu.model));
+        let gpus = lab.gpus.iter().map(|gpu| format!("{} ({})", gpu.device, gpu.model));
         let subject = Subject {
             version: env!("CARGO_PKG_VERSION"),
             architecture: lab.program.architecture.clone(),

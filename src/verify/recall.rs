@@ -105,14 +105,14 @@ impl Recall {
     /// The forecast, which is 0 if there is no plan.
     pub fn seconds(&self, lab: &Lab) -> f64 {
         let Ok(plan) = self.plan(lab) else { return 0.0 };
-        let forecast = Forecast { program: &plan.program, setup: &Setup::of(&plan) };
+        let forecast = Forecast { program: &plan.plan.program, setup: &Setup::of(&plan) };
         let asking = forecast.run(ASKED[0], self.length) + ASKED[1] as f64 * forecast.run(1, self.length);
         forecast.load() + forecast.run(self.length, self.length / 2) + FACTS.len() as f64 * asking
     }
 
     pub fn run(&self, lab: &mut Lab) -> Result<Row, Stop> {
         let (plan, checkpoint) = (self.plan(lab)?, &lab.model.checkpoint);
-        let (program, setup) = (plan.program.clone(), Setup::of(&plan));
+        let (program, setup) = (plan.plan.program.clone(), Setup::of(&plan));
         let forecast = Forecast { program: &program, setup: &setup };
         let (tokenizer, format) = (Tokenizer::load(checkpoint), ChatFormat::load(checkpoint));
         let mut examiner =

@@ -5,32 +5,39 @@ use forebay_engine::plan::{Rates, Speed};
 
 use super::lab::Lab;
 use crate::options::bytes;
-use crate::{Device, Error, Options, Plan};
+use crate::{Device, Error, Options, Plan, Split};
 
 #[derive(Clone)]
 pub struct Gpu {
-    /// As `--device` spells it.
-    pub name: String,
+    pub device: Device,
     pub model: String,
     /// The RAM of its driver, which stays when its engine has gone.
     pub driver_bytes: usize,
+    /// What was asked for it.
+    pub vram: Option<usize>,
 }
 
 impl Gpu {
-    fn device(&self) -> Device {
-        let (driver, ordinal) = self.name.split_once(':').expect("a GPU is named DRIVER:N");
-        let ordinal = ordinal.parse().expect("a GPU is named DRIVER:N");
-        if driver == "cuda" { Device::Cuda(ordinal) } else { Device::Vulkan(ordinal) }
-    }
-
     pub fn is_used_by(&self, options: &Options) -> bool {
-        options.device == self.device()
+        options.devices().contains(&self.device)
     }
 
     /// The options with the whole model on this GPU.
     pub fn alone(&self, options: &Options) -> Options {
-        Options { device: self.device(), ..options.clone() }
+        let (device, vram) = (self.device, self.vram.map(|bytes| bytes as u64));
+        let cpu_share = options.cpu_share.filter(|_| matches!(device, Device::Cuda(_)));
+        Options { device, split: Split::default(), vram, cpu_share, ..options.clone() }
     }
+}
+
+/// The options for a program that has only the first layers of the one that they were chosen for.
+pub fn for_first_layers(options: &Options, layers: usize) -> Options {
+    let (mut options, mut left) = (options.clone(), layers as f64);
+    for share in &mut options.split.shares {
+        *share = share.min(left);
+        left -= *share;
+    }
+    options
 }
 
 pub struct Setup {
@@ -51,44 +58,48 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn of(Plan { program, plan, .. }: &Plan) -> Self {
-        let gpus = plan.vram.iter().map(|vram| Gpu {
-            name: vram.card.name.clone(),
-            model: vram.card.model.clone(),
-            driver_bytes: vram.card.footprint.host(),
-        });
-        let vram_slots = plan.vram.as_ref().map(|vram| vram.slots);
+    pub fn of(Plan { plan, backends, .. }: &Plan) -> Self {
+        let mut gpus = Vec::<Gpu>::new();
+        for (stage, &device) in plan.plans().zip(&backends.map.devices) {
+            if let Some(card) = stage.card().filter(|_| gpus.iter().all(|gpu| gpu.device != device)) {
+                let (model, driver_bytes) = (card.model.clone(), card.footprint.host());
+                gpus.push(Gpu { device, model, driver_bytes, vram: stage.settings.vram });
+            }
+        }
+        let nearest = plan.plans().map(|it| it.vram.as_ref().map_or(it.slots, |vram| vram.slots));
+        let cached = plan.plans().map(|it| it.experts.min(it.slots + it.vram_slots()));
+        let experts = plan.program.experts();
         Self {
-            device: plan.device_name().into(),
-            gpus: gpus.collect(),
-            slots: vram_slots.unwrap_or(plan.slots),
-            experts: plan.experts,
-            cached: ((plan.slots + vram_slots.unwrap_or(0)) as f64 / plan.experts as f64).min(1.0),
+            device: plan.device_names(),
+            gpus,
+            slots: nearest.sum(),
+            experts,
+            cached: cached.sum::<usize>() as f64 / experts as f64,
             chunk: plan.chunk,
-            outputs: plan.outputs,
+            outputs: plan.outputs(),
             threads: plan.settings.threads,
             fast: plan.settings.precision == Precision::Fast,
-            rates: Speed::new(program, plan).bytes_per_second,
+            rates: Speed::of(&plan.stages).bytes_per_second,
         }
     }
 
-    /// Plans the plain run, and replaces `auto` by its choice, so that no later run can choose otherwise.
+    /// Plans the plain run, and fixes its map of layers to devices, so that no later run can choose another.
     pub fn choose(lab: &mut Lab, options: &mut Options) -> Result<Self, Error> {
         let resident = || bytes(forebay_host::peak_resident().unwrap_or(0));
-        let before = resident();
-        let setup = Self::of(&lab.plan(options, 1, None)?);
-        lab.gpus.clone_from(&setup.gpus);
-        if options.device != Device::Auto {
-            return Ok(setup);
-        }
-        match &setup.gpus[..] {
-            [gpu, ..] => *options = gpu.alone(options),
-            [] => {
+        let (before, plan) = (resident(), lab.plan(options, 1, None)?);
+        let (split, cpu_share) = (plan.backends.map.clone(), options.cpu_share);
+        lab.gpus = Self::of(&plan).gpus;
+        drop(plan);
+        if lab.gpus.is_empty() {
+            if options.devices() == [Device::Auto] {
                 // A driver may have started before its GPU was passed over.
                 lab.reserved += resident() - before;
-                *options = options.on_cpu();
             }
+            *options = options.on_cpu();
         }
+        let cpu_share =
+            cpu_share.filter(|_| lab.gpus.iter().any(|gpu| matches!(gpu.device, Device::Cuda(_))));
+        *options = Options { device: Device::Auto, split, cpu_share, ..options.clone() };
         Ok(Self::of(&lab.plan(options, 1, None)?))
     }
 }

@@ -9,6 +9,7 @@ mod oracle;
 mod outputs;
 mod real;
 mod serve;
+mod splits;
 mod verify;
 
 use std::path::{Path, PathBuf};

@@ -1,12 +1,12 @@
 //! A wave of routed experts.
 
 use forebay_device::reference::math::swiglu;
-use forebay_device::{Assignment, Error, HostExperts, Layer};
+use forebay_device::{Assignment, HostExperts, Layer};
 use forebay_program::Program;
 
 use crate::matmul::{Lines, Product, multiply};
 use crate::simd::Isa;
-use crate::{Threads, each_row, float_room};
+use crate::{Crew, Threads, each_row, float_room};
 
 /// Choices whose hidden rows exist at one time. It bounds their memory, and keeps them in cache.
 const MOST_CHOICES: usize = 256;
@@ -19,15 +19,14 @@ pub struct Experts {
 
 /// The processor as an accelerator's helper, which computes some of its experts.
 pub struct Helper {
-    isa: Isa,
-    threads: Threads,
+    crew: Crew,
     experts: Experts,
 }
 
 impl Helper {
-    /// Starts the threads.
-    pub fn new(threads: usize, isa: Isa) -> Result<Self, Error> {
-        Ok(Self { isa, threads: Threads::new(threads).map_err(Error::Thread)?, experts: Experts::default() })
+    /// One that works with these threads.
+    pub fn new(crew: Crew) -> Self {
+        Self { crew, experts: Experts::default() }
     }
 
     /// An upper bound of the memory that it uses, at any context.
@@ -43,7 +42,7 @@ impl Helper {
 impl HostExperts for Helper {
     fn run(&mut self, layer: &Layer, wave: &[Assignment], out: &mut [f32]) {
         let lines: Vec<_> = (0..).zip(wave.iter().flat_map(|it| &it.choices)).map(|(line, _)| line).collect();
-        self.experts.run_into(self.isa, &mut self.threads, layer, wave, &lines, out);
+        self.experts.run_into(self.crew.isa, &mut self.crew.threads(), layer, wave, &lines, out);
     }
 }
 

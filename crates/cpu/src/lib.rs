@@ -15,6 +15,7 @@ macro_rules! unrolled {
 }
 
 mod attend;
+mod crew;
 mod experts;
 mod limits;
 mod matmul;
@@ -29,6 +30,7 @@ mod transposed;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use crew::Crew;
 pub use experts::Helper;
 use forebay_device::{
     Assignment, Batch, BlockId, Device, Error, Lease, Loaded, PageId, Pages, Precision, StateLayout,
@@ -94,8 +96,7 @@ use each_row;
 
 /// The processor as a [`Device`]. Work is done by the time that each call returns.
 pub struct Cpu {
-    isa: Isa,
-    threads: Threads,
+    crew: Crew,
     model: step::Model,
     weights: Lease,
     batch: Batch,
@@ -107,18 +108,16 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Starts the threads and reserves the state.
+    /// Reserves the state.
     pub fn new(
         program: Arc<Program>,
         loaded: Loaded,
         precision: Precision,
-        threads: usize,
-        isa: Isa,
+        crew: Crew,
     ) -> Result<Self, Error> {
         let layout = StateLayout::new(&program, precision);
         Ok(Self {
-            isa,
-            threads: Threads::new(threads).map_err(Error::Thread)?,
+            crew,
             weights: loaded.weights,
             batch: Batch::default(),
             scratch: Pages::new(0)?,
@@ -166,10 +165,6 @@ impl Cpu {
 }
 
 impl Device for Cpu {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
         let mut blocks: Vec<_> = batch.segments.iter().map(|segment| segment.block.0).collect();
         blocks.sort_unstable();

@@ -18,7 +18,7 @@ use crate::{Cpu, Threads, each_row};
 impl Cpu {
     /// Runs a node. `wave` is for an `Experts` op.
     pub(crate) fn run_node(&mut self, node: usize, wave: &[Assignment]) {
-        let (isa, threads, model) = (self.isa, &mut self.threads, &self.model);
+        let (isa, threads, model) = (self.crew.isa, &mut *self.crew.threads(), &self.model);
         let node = &model.program.nodes[node];
         let (mut step, out) =
             Step::new(model, &self.batch, bytemuck::cast_slice_mut(&mut self.scratch), node.out);

@@ -92,6 +92,11 @@ API cuDeviceGet(int* device, int ordinal) {
   return (u64)ordinal < settings().gpus ? SUCCESS : INVALID_DEVICE;
 }
 
+API cuDeviceGetPCIBusId(char* address, int size, int device) {
+  snprintf(address, size, "0000:%02X:00.0", 0xe0 + device);
+  return SUCCESS;
+}
+
 API cuDeviceGetName(char* name, int size, int) {
   snprintf(name, size, "Emulated GPU");
   return SUCCESS;

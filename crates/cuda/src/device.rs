@@ -288,10 +288,6 @@ pub fn launch_all(stream: &Stream, launches: Vec<Launch>) -> Result<(), Error> {
 }
 
 impl Device for Cuda {
-    fn name(&self) -> &str {
-        self.model.gpu.name()
-    }
-
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
         let (rows, sequences, largest) = (batch.rows(), batch.segments.len(), self.model.largest);
         let decode = rows == sequences && rows <= MOST_DECODED;

@@ -127,6 +127,9 @@ pub trait HostExperts: Send {
     fn run(&mut self, layer: &Layer, wave: &[Assignment], out: &mut [f32]);
 }
 
+/// More than any device has. A step that a device cannot run in any memory costs this, so that a shorter is chosen.
+pub const UNAFFORDABLE: usize = 1 << 50;
+
 /// The memory that an accelerator would use for one program, in bytes. State is as in
 /// [`StateLayout`](crate::StateLayout).
 pub trait Footprint: Send + Sync {

@@ -11,8 +11,8 @@ mod state;
 use std::ops::Range;
 
 pub use accelerator::{
-    Accelerator, Allotment, Footprint, HostExperts, Layer, Pinner, StepSize, VramAssignment, VramLease,
-    VramSlot,
+    Accelerator, Allotment, Footprint, HostExperts, Layer, Pinner, StepSize, UNAFFORDABLE, VramAssignment,
+    VramLease, VramSlot,
 };
 use forebay_program::Value;
 pub use pages::{Memory, Pages};
@@ -126,9 +126,6 @@ pub enum Error {
 /// Calls that queue work may return before it is done. Queued work takes effect in order, except
 /// that the waves of one op may complete in any order.
 pub trait Device: Send {
-    /// As `--device` spells it.
-    fn name(&self) -> &str;
-
     /// Starts a step. Values of the previous step are lost.
     fn begin(&mut self, batch: Batch) -> Result<(), Error>;
 

@@ -106,6 +106,11 @@ impl StateLayout {
         self.logs[log.0]
     }
 
+    /// Its bytes in each page.
+    pub fn log_bytes(&self, log: LogId) -> Range<usize> {
+        self.logs[log.0]..self.logs[log.0 + 1]
+    }
+
     /// A window's f32 in the pool of blocks.
     pub fn window(&self, block: BlockId, window: WindowId) -> Range<usize> {
         self.fixed_part(block, window.0)

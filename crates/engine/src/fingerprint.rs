@@ -6,7 +6,7 @@ use forebay_program::{Input, Integers, Param, Program};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::Error;
-use crate::plan::Plan;
+use crate::plan::Split;
 
 /// Raised whenever an op's arithmetic or the layout of state changes, so that older state is ignored.
 pub const NUMERICS: u32 = 1;
@@ -59,12 +59,16 @@ fn sample(source: &dyn Source, extents: &[Extent], share: usize) -> Result<u128,
     Ok(digest.digest128())
 }
 
-pub fn fingerprint(program: &Program, plan: &Plan, source: &dyn Source) -> Result<[u8; 16], Error> {
-    let mut digest = Xxh3::new();
+pub fn fingerprint(plan: &Split, source: &dyn Source) -> Result<[u8; 16], Error> {
+    let (program, mut digest) = (&*plan.program, Xxh3::new());
     let mut add =
         |part: &dyn std::fmt::Debug| digest.update(&xxh3_128(format!("{part:?}").as_bytes()).to_le_bytes());
-    let card = plan.vram.as_ref().map(|vram| &vram.card.model);
-    add(&(NUMERICS, plan.settings.precision, card));
+    let cards =
+        plan.stages.iter().map(|it| (it.portion.layers.start, it.plan.card().map(|card| &card.model)));
+    let mut cards: Vec<_> = cards.collect();
+    // A cut between devices of one kind changes no bit.
+    cards.dedup_by_key(|(_, model)| *model);
+    add(&(NUMERICS, plan.settings.precision, cards));
     // The ops hold the configuration and `--index-topk`, and the matrices hold the headers.
     add(&(&program.inputs, &program.nodes, &program.params, &program.logs, &program.windows, &program.cells));
     matrices(program).for_each(|matrix| add(matrix));

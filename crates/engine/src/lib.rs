@@ -4,13 +4,17 @@ mod dense;
 mod executor;
 mod fingerprint;
 mod inputs;
+mod pipeline;
 mod placement;
 pub mod plan;
+mod stage;
+mod stages;
 
 pub use executor::{Engine, Feed, Logits, Observer};
 pub use fingerprint::NUMERICS;
 pub use forebay_experts::{Census, Tier};
 pub use forebay_state::{Sequence, Store};
+pub use stage::{Stage, Start};
 
 /// Why a model could not be loaded or a step not run.
 #[derive(Debug, thiserror::Error)]

@@ -41,13 +41,6 @@ impl Placement {
         }
     }
 
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Host { device, .. } => device.name(),
-            Self::Accelerated(vram) => vram.name(),
-        }
-    }
-
     /// Whether the device runs the whole program without the host.
     pub fn is_settled(&self) -> bool {
         matches!(self, Self::Accelerated(vram) if vram.is_settled())
@@ -134,38 +127,5 @@ impl Placement {
         }
         vram.start_pinning(cache);
         work.and(waited.map_err(Error::from))
-    }
-}
-
-impl forebay_state::Store for Placement {
-    fn copy_page(
-        &mut self,
-        from: forebay_device::PageId,
-        to: forebay_device::PageId,
-    ) -> forebay_state::Copied {
-        self.device().copy_page(from, to)
-    }
-    fn set_block(
-        &mut self,
-        from: Option<forebay_device::BlockId>,
-        to: forebay_device::BlockId,
-    ) -> forebay_state::Copied {
-        self.device().set_block(from, to)
-    }
-    fn read_state(
-        &mut self,
-        part: forebay_device::StatePart,
-        offset: usize,
-        out: &mut [u8],
-    ) -> forebay_state::Copied {
-        self.device().read_state(part, offset, out)
-    }
-    fn write_state(
-        &mut self,
-        part: forebay_device::StatePart,
-        offset: usize,
-        bytes: &[u8],
-    ) -> forebay_state::Copied {
-        self.device().write_state(part, offset, bytes)
     }
 }

@@ -27,6 +27,13 @@ pub struct Counts {
     pub misses: u64,
 }
 
+impl Counts {
+    /// Those of two caches.
+    pub fn plus(self, other: Self) -> Self {
+        Self { hits: self.hits + other.hits, misses: self.misses + other.misses }
+    }
+}
+
 /// What the cache knows of an accelerator's.
 struct Above {
     /// By bank and expert.

@@ -5,7 +5,6 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
-use std::io;
 use std::num::NonZero;
 
 /// The memory that this process may use, in bytes. Swap is not counted.
@@ -49,11 +48,21 @@ pub fn numa_node(pci_address: &str) -> Option<usize> {
     }
 }
 
-/// Asks that the untouched pages of a page-aligned range come from this node while it has room. Linux alone can.
-pub fn prefer_node(memory: *mut u8, len: usize, node: usize) -> io::Result<()> {
+/// Until the result is dropped, pages that this thread touches first come from this node while it has room. Threads
+/// that it starts meanwhile keep to that for good. Linux alone can do this.
+pub fn prefer_node(node: usize) -> impl Sized {
     cfg_select! {
-        target_os = "linux" => system::prefer_node(memory, len, node),
-        _ => { _ = (memory, len, node); Err(io::ErrorKind::Unsupported.into()) }
+        target_os = "linux" => system::Preference::new(node),
+        _ => node,
+    }
+}
+
+/// What is free of the RAM that firmware has set aside for an integrated GPU, whose address is as above. Known only
+/// on Linux, and only from AMD's driver.
+pub fn free_set_aside(pci_address: &str) -> Option<u64> {
+    cfg_select! {
+        target_os = "linux" => system::free_set_aside(pci_address),
+        _ => { _ = pci_address; None }
     }
 }
 

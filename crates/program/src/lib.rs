@@ -208,4 +208,14 @@ impl Program {
     pub fn width(&self, value: Value) -> usize {
         self.values[value.0].width
     }
+
+    /// The routed experts of all banks.
+    pub fn experts(&self) -> usize {
+        self.banks.iter().map(|bank| bank.experts.len()).sum()
+    }
+
+    /// The size of the weights that every token uses, as stored.
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.iter().map(Matrix::bytes).sum()
+    }
 }

@@ -30,6 +30,6 @@ impl Overview {
             let number = program.layers.partition_point(|&first| first <= index).saturating_sub(1);
             Some(Layer { number, census: census[bank.0].clone() })
         });
-        Self { plan: Report::new(program, engine.plan()), layers: layers.collect() }
+        Self { plan: Report::new(engine.plan()), layers: layers.collect() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use forebay_engine::plan::Plan;
+use forebay_engine::plan::Split;
 use forebay_program::PAGE;
 
 use crate::task::Running;
@@ -10,12 +10,6 @@ use crate::task::Running;
 /// What a step should take while others stream, and while none does. A step that is stopped loses its work.
 const BESIDE_STREAMS: Duration = Duration::from_millis(500);
 const ALONE: Duration = Duration::from_secs(4);
-
-/// A step of prefill moves nearly every expert that is not at hand. It takes a row for each this many bytes.
-const MOVED_BYTES_A_ROW: usize = 16 << 20;
-
-/// Fewer rows waste too much time on decoding weights.
-const LEAST_ROWS: usize = 128;
 
 /// After a step that could not be kept short, streams run alone for this part of its time.
 const STREAMS_PART: u32 = 4;
@@ -27,6 +21,7 @@ const TRANSFERS_BESIDE_STREAMS: Duration = Duration::from_millis(50);
 pub struct Pace {
     chunk: usize,
     least: usize,
+    rounds: usize,
     /// Whether prefill stops at the end of each page, for a snapshot.
     by_page: bool,
     seconds_a_row: Option<f64>,
@@ -35,13 +30,21 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn new(plan: &Plan, needs_snapshots: bool) -> Self {
-        // Reading experts from VRAM is much of a GPU's step, as reading them from disk is of a processor's.
-        let moved = plan.experts - if plan.vram.is_some() { 0 } else { plan.slots };
-        let least = (moved * plan.slot_bytes / MOVED_BYTES_A_ROW).max(LEAST_ROWS);
-        let by_page = needs_snapshots && least <= PAGE;
+    pub fn new(plan: &Split, needs_snapshots: bool) -> Self {
+        // The engine cuts what is one step here into enough to keep several devices busy.
+        let (chunk, least) = (plan.chunk * plan.steps_a_run(), plan.least_rows() * plan.lanes);
+        let (rounds, by_page) = (plan.steps_a_run(), needs_snapshots && least <= PAGE);
         let (streams_only_until, last_step) = (Instant::now(), Duration::ZERO);
-        Self { chunk: plan.chunk, least, by_page, seconds_a_row: None, streams_only_until, last_step }
+        Self { chunk, least, rounds, by_page, seconds_a_row: None, streams_only_until, last_step }
+    }
+
+    /// The tokens that each of these may choose in a step with these counts. Streams go on for several if they
+    /// can take turns on several devices.
+    pub fn rounds(&self, running: &[Running], counts: &[usize]) -> Vec<usize> {
+        let all_stream = running.iter().zip(counts).all(|(it, &count)| count == 1 && it.is_decoding());
+        let most = if all_stream && running.len() > 1 { self.rounds } else { 1 };
+        // Pages are found, and snapshots taken, between steps.
+        running.iter().map(|it| most.min(PAGE - it.position() % PAGE).min(it.next_stop())).collect()
     }
 
     /// The time that hand-offs may take before the next step. Beside prompts alone, they get as much as those.

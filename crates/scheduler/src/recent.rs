@@ -43,11 +43,11 @@ impl Recent {
         Self { decode: none, prefill: none, read: none, hits: [none; 2], bytes_read, counts }
     }
 
-    /// Follows a step in which each reply read its count of `rows`.
-    pub fn learn(&mut self, engine: &Engine, rows: &[usize], time: Duration) {
+    /// Follows a step of so many rows.
+    pub fn learn(&mut self, engine: &Engine, rows: usize, only_decode: bool, time: Duration) {
         let seconds = time.as_secs_f64();
-        let speed = if rows.iter().all(|&rows| rows <= 1) { &mut self.decode } else { &mut self.prefill };
-        speed.add(rows.iter().sum::<usize>() as f64, seconds, seconds);
+        let speed = if only_decode { &mut self.decode } else { &mut self.prefill };
+        speed.add(rows as f64, seconds, seconds);
 
         let (bytes_read, counts) = (engine.bytes_read(), counts(engine));
         self.read.add((bytes_read - self.bytes_read) as f64, seconds, seconds);

@@ -300,13 +300,16 @@ impl<'a> Scheduler<'a> {
 
         let ends: Vec<_> =
             self.running.iter().zip(&counts).map(|(it, count)| it.position() + count).collect();
-        let started = Instant::now();
-        if let Err(error) = step::run(self.engine, &mut self.running, &counts, &self.inbox) {
+        let (rounds, mut further, started) = (self.pace.rounds(&self.running, &counts), 0, Instant::now());
+        let result = step::run(self.engine, &mut self.running, [&counts, &rounds], &self.inbox, &mut further);
+        self.totals.generated += further;
+        if let Err(error) = result {
             return self.recover(error, &ends);
         }
+        let rows = counts.iter().sum::<usize>() + further;
         self.pace.learn(&counts, started.elapsed());
-        self.recent.learn(self.engine, &counts, started.elapsed());
-        self.prefixes.age(counts.iter().sum());
+        self.recent.learn(self.engine, rows, counts.iter().all(|&count| count <= 1), started.elapsed());
+        self.prefixes.age(rows);
         for (index, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
             let running = &self.running[index];
             // Without snapshots saving is free, and others may be waiting for it.
@@ -328,6 +331,7 @@ impl<'a> Scheduler<'a> {
         }
         let mut struck = Vec::new();
         for (index, &end) in ends.iter().enumerate().rev() {
+            let end = end.max(self.running[index].sequence.opened().len());
             if self.running[index].position() < end {
                 struck.push(Task { suspect_until: end, ..self.running.remove(index).task });
             }

@@ -75,10 +75,15 @@ impl Running {
         self.unread() == 1
     }
 
+    /// How far ahead it is.
+    pub fn next_stop(&self) -> usize {
+        let ahead = self.task.stops.iter().filter_map(|&(stop, _)| stop.checked_sub(self.position()));
+        ahead.filter(|&ahead| ahead > 0).fold(usize::MAX, usize::min)
+    }
+
     /// The tokens that a step may take without passing a stop.
     pub fn until_stop(&self) -> usize {
-        let ahead = self.task.stops.iter().filter_map(|&(stop, _)| stop.checked_sub(self.position()));
-        ahead.filter(|&ahead| ahead > 0).fold(self.unread() - usize::from(self.task.holds()), usize::min)
+        self.next_stop().min(self.unread() - usize::from(self.task.holds()))
     }
 
     /// The occasion of a stop at its position.

@@ -2,7 +2,6 @@
 //!
 //! State can be forked but never cut back, since windows and cells forget the positions before.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use forebay_device::{BlockId, PageId, Segment, StatePart, StateSize};
@@ -90,11 +89,12 @@ pub struct Pool {
 
 /// The tokens that a model has read, and its state after them. Dropping it frees the state.
 pub struct Sequence {
+    /// With those of steps that have begun and not finished.
     tokens: Vec<u32>,
+    committed: usize,
     /// Full pages may be shared with other sequences. Others may only read the one that has room.
     pages: Vec<Page>,
     block: Held,
-    broken: bool,
 }
 
 impl Pool {
@@ -116,7 +116,7 @@ impl Pool {
     /// A sequence whose pages hold these tokens' logs. The caller fills its block.
     pub fn assemble(&self, tokens: &[u32], pages: Vec<Page>) -> Result<Sequence, Error> {
         assert_eq!(pages.len(), tokens.len().div_ceil(PAGE));
-        Ok(Sequence { tokens: tokens.to_vec(), pages, block: self.blocks.take()?, broken: false })
+        Ok(Sequence { tokens: tokens.to_vec(), committed: tokens.len(), pages, block: self.blocks.take()? })
     }
 
     /// An empty sequence.
@@ -154,6 +154,11 @@ impl Pool {
 impl Sequence {
     /// The tokens read so far.
     pub fn tokens(&self) -> &[u32] {
+        &self.tokens[..self.committed]
+    }
+
+    /// Those, and then the tokens of steps under way.
+    pub fn opened(&self) -> &[u32] {
         &self.tokens
     }
 
@@ -169,20 +174,20 @@ impl Sequence {
 
     /// Fails if a step left the state half written.
     pub fn check(&self) -> Result<(), Error> {
-        if self.broken { Err(Error::Broken) } else { Ok(()) }
+        if self.committed < self.tokens.len() { Err(Error::Broken) } else { Ok(()) }
     }
 
-    /// Gives reserved positions to rows of a step. The sequence is broken until [`Sequence::commit`].
-    pub fn open(&mut self, rows: Range<usize>) -> Segment {
-        self.broken = true;
-        let pages = &self.pages[..(self.tokens.len() + rows.len()).div_ceil(PAGE)];
-        let pages = pages.iter().map(Page::id).collect();
-        Segment { rows, position: self.tokens.len(), pages, block: self.block() }
-    }
-
-    /// Records the tokens of a step that finished.
-    pub fn commit(&mut self, tokens: &[u32]) {
+    /// Gives reserved positions to tokens, which are rows of a step from `first_row`. The sequence is broken until
+    /// all that were opened are committed.
+    pub fn open(&mut self, first_row: usize, tokens: &[u32]) -> Segment {
+        let position = self.tokens.len();
         self.tokens.extend_from_slice(tokens);
-        self.broken = false;
+        let pages = self.pages[..self.tokens.len().div_ceil(PAGE)].iter().map(Page::id).collect();
+        Segment { rows: first_row..first_row + tokens.len(), position, pages, block: self.block() }
+    }
+
+    /// Records that a step has finished, with this many tokens.
+    pub fn commit(&mut self, count: usize) {
+        self.committed += count;
     }
 }

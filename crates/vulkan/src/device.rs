@@ -160,10 +160,6 @@ fn record(
 }
 
 impl Device for Vulkan {
-    fn name(&self) -> &str {
-        &self.model.gpu.adapter.name
-    }
-
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
         let (rows, sequences) = (batch.rows(), batch.segments.len());
         let decode = rows == sequences && rows <= MOST_DECODED;

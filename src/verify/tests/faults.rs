@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_device::{
-    Accelerator, Allotment, Assignment, Batch, BlockId, Device, Error, Lease, Loaded, PageId, Pinner,
-    Progress, Slot, StatePart, VramAssignment, VramLease, VramSlot,
+    Accelerator, Assignment, Batch, BlockId, Device, Error, Lease, PageId, Pinner, Progress, Slot, StatePart,
+    VramAssignment, VramLease, VramSlot,
 };
+use forebay_engine::Start;
 use forebay_format::View;
 use forebay_program::{BankId, Binary, Input, Node, Op, Program, Unary, Value, WeightId};
 
@@ -82,37 +83,16 @@ fn round(program: &mut Program, node: usize) {
     program.layers.iter_mut().filter(|first| **first > node).for_each(|first| *first += 3);
 }
 
-/// Wraps the start of each processor.
-pub fn around_device<F>(start: F, program: &Arc<Program>) -> impl Start<Loaded, dyn Device> + use<F>
-where
-    F: Start<Loaded, dyn Device>,
-{
-    let program = program.clone();
-    move |loaded| match ARMED.get() {
-        Some(fault) => Ok(Box::new(Faulty::new(start(loaded)?, program, fault)) as _),
-        None => start(loaded),
+/// Wraps the start of each device.
+pub fn around(start: Start<'static>, program: &Arc<Program>) -> Start<'static> {
+    let (program, Some(fault)) = (program.clone(), ARMED.get()) else { return start };
+    match start {
+        Start::Host(start) => Start::host(move |loaded| Ok(Faulty::new(start(loaded)?, program, fault))),
+        Start::Accelerator(start) => {
+            Start::accelerator(move |allotment| Ok(Faulty::new(start(allotment)?, program, fault)))
+        }
     }
 }
-
-/// Wraps the start of each GPU.
-pub fn around_accelerator<F>(
-    start: F,
-    program: &Arc<Program>,
-) -> impl Start<Allotment, dyn Accelerator> + use<F>
-where
-    F: Start<Allotment, dyn Accelerator>,
-{
-    let program = program.clone();
-    move |allotment| match ARMED.get() {
-        Some(fault) => Ok(Box::new(Faulty::new(start(allotment)?, program, fault)) as _),
-        None => start(allotment),
-    }
-}
-
-/// How the engine gets its device.
-pub trait Start<T, D: ?Sized>: FnOnce(T) -> Result<Box<D>, Error> {}
-
-impl<T, D: ?Sized, F: FnOnce(T) -> Result<Box<D>, Error>> Start<T, D> for F {}
 
 /// Work that is put off, and holds no lease.
 type Late<D> = Box<dyn FnOnce(&mut D) -> Result<(), Error> + Send>;
@@ -209,10 +189,6 @@ impl<D: Device + ?Sized> Device for Faulty<D> {
             (Fault::BlockNotRestored, StatePart::Block(block)) => self.inner.set_block(None, block),
             _ => self.inner.write_state(part, offset, bytes),
         }
-    }
-
-    fn name(&self) -> &str {
-        self.inner.name()
     }
 
     fn input(&mut self, value: Value) -> &mut [f32] {

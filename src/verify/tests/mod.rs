@@ -63,7 +63,7 @@ impl Rig {
         let mut rows = Vec::new();
         let mut all = Verification::new(&self.model, &self.options, TOKENS, None, &mut rows).unwrap();
         if self.options.device == Device::Cpu && ["replay", "with cpu"].contains(&word) {
-            let gpu = Gpu { name: "cpu".into(), model: String::new(), driver_bytes: 0 };
+            let gpu = Gpu { device: Device::Cpu, model: String::new(), driver_bytes: 0, vram: None };
             let setup =
                 Setup { gpus: vec![gpu], ..Setup::of(&all.lab.plan(&self.options, 1, None).unwrap()) };
             all.checks = checks::all(&self.options, Ok(&setup), TOKENS);

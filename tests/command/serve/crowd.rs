@@ -87,8 +87,8 @@ fn sixty_four_clients_on_v4() {
 }
 
 #[test]
-fn sixty_four_clients_on_qwen() {
-    check(Case::Qwen4ExpGguf, "--device cpu", "--chunk 100");
+fn sixty_four_clients_on_qwen_in_two_stages() {
+    check(Case::Qwen4ExpGguf, "--device cpu", "--device cpu --chunk 100");
 }
 
 #[test]
@@ -97,5 +97,13 @@ fn hardware_sixty_four_clients_with_graphs() {
     for case in [Case::DeepseekV4Gguf, Case::Qwen4ExpGguf] {
         check(case, "--device cuda:0 --graphs on", "");
         check(case, "--device cuda:0 --graphs on", "--vram-slots 7");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU, and Vulkan"]
+fn hardware_sixty_four_clients_on_a_split() {
+    for devices in ["cuda:0,cuda:0", "cuda:0,vulkan:0", "vulkan:0,cpu"] {
+        check(Case::DeepseekV4Gguf, &format!("--device {devices} --split 1,1"), "--vram-slots 7");
     }
 }

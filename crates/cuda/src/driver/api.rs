@@ -126,6 +126,7 @@ entry_points! {
     cuDeviceGetCount(*mut i32);
     cuDeviceGet(*mut i32, i32);
     cuDeviceGetName(*mut c_char, i32, i32);
+    cuDeviceGetPCIBusId(*mut c_char, i32, i32);
     cuDeviceGetAttribute(*mut i32, i32, i32);
     cuDevicePrimaryCtxSetFlags_v2(i32, u32);
     cuDevicePrimaryCtxRetain(*mut Handle, i32);

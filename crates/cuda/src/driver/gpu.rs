@@ -130,6 +130,14 @@ impl Gpu {
         &self.model
     }
 
+    /// Like `0000:3b:00.0`, if the driver says.
+    pub fn pci_address(&self) -> Option<String> {
+        let mut address = [0u8; 32];
+        // SAFETY: the pointer is to a local, whose last byte stays zero.
+        let status = unsafe { (self.api.cuDeviceGetPCIBusId)(address.as_mut_ptr().cast(), 31, self.device) };
+        (status == SUCCESS).then(|| text(&address).to_ascii_lowercase())
+    }
+
     /// The N of sm_N.
     pub fn architecture(&self) -> u32 {
         self.architecture

@@ -30,7 +30,7 @@ pub fn bank(kinds: &[[Format; 3]], [count, used]: [usize; 2], [width, inner]: [u
 fn check(rig: &Rig, steps: &[Step], precision: Precision, placements: &[(usize, f64)]) {
     let (want, plain) = (rig.wanted(steps, precision), fitting(steps, precision));
     let mut engine = rig.on_gpu(plain, true);
-    assert!(engine.plan().vram.as_ref().unwrap().settled);
+    assert!(engine.plan().stages[0].plan.vram.as_ref().unwrap().settled);
     rig.assert_plays(&mut engine, steps, &want, (precision, "settled"));
     for &(slots, share) in placements {
         let mut engine =

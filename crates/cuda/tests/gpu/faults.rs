@@ -153,7 +153,7 @@ fn emulated_memory_stays_within_the_plan() {
     with_emulator(&[String::new()], || {
         let (rig, steps) = (bank(&[[Format::Q8_0; 3]], [64, 2], [512, 256]), alone(&[2, 1]));
         let plain = fitting(&steps, Precision::Fast);
-        let plan = rig.on_gpu(plain, true).plan().vram.clone().unwrap();
+        let plan = rig.on_gpu(plain, true).plan().stages[0].plan.vram.clone().unwrap();
         let vram = plan.fixed.overhead + 40 * plan.slot_bytes;
         let before = GPU.memory().unwrap().0;
         let mut engine = rig.on_gpu(Settings { vram: Some(vram), ..plain }, true);
@@ -225,7 +225,7 @@ fn emulated_refused_pinning_changes_nothing() {
         let scene = Scene::new();
         let mut engine = scene.engine(Some(2));
         scene.assert_right(&mut engine);
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         scene.assert_right(&mut engine);
         assert_eq!((engine.traffic().unwrap().pinned_bytes, warnings_about("page-locked")), (0, 1));
     });

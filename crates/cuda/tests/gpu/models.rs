@@ -33,7 +33,7 @@ fn check_placements(rig: &Rig, steps: &[Step], precision: Precision, placements:
         let mut engine = rig.on_gpu(settings, graphs);
         rig.assert_plays(&mut engine, steps, &want, (precision, placement));
         let traffic = engine.traffic().unwrap();
-        let settled = engine.plan().vram.as_ref().unwrap().settled;
+        let settled = engine.plan().stages[0].plan.vram.as_ref().unwrap().settled;
         assert!(settled || traffic.counts.misses > 0, "{placement:?}");
         assert!(cpu_share != Some(0.0) || traffic.cpu_experts == 0, "{placement:?}");
     }

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use forebay_checkpoint::Checkpoint;
-use forebay_cpu::{Cpu, Helper, Isa};
+use forebay_cpu::{Cpu, Crew, Helper, Isa};
 use forebay_cuda::{Cuda, Gpu, Schedule};
 use forebay_device::{Allotment, Precision};
-use forebay_engine::plan::{Card, Host, Plan, Settings};
-use forebay_engine::{Engine, Error, Feed, Logits, Sequence};
+use forebay_engine::plan::{Card, Host, Outputs, Plan, Settings, Split};
+use forebay_engine::{Engine, Error, Feed, Logits, Sequence, Start};
 use forebay_experts::{Access, Files, Source};
 use forebay_program::Program;
 use forebay_testbed::Case;
@@ -34,7 +34,7 @@ pub const PLAIN: Settings = Settings {
     sequences: 1,
     snapshots: 0,
     sharing: None,
-    all_logits: true,
+    outputs: Outputs::All,
 };
 
 pub static GPU: LazyLock<Arc<Gpu>> = LazyLock::new(|| Gpu::open(0).unwrap_or_else(|error| panic!("{error}")));
@@ -96,12 +96,19 @@ impl Rig {
     pub fn on_cpu(&self, settings: Settings) -> Engine {
         let threads = (cores() / 4).max(1);
         let settings = Settings { slots: None, threads, ..settings };
-        let plan = Plan::new(&self.program, settings, host(Cpu::working_bytes)).unwrap();
+        let plan = Split::whole(
+            &self.program,
+            Plan::new(&self.program, settings, host(Cpu::working_bytes)).unwrap(),
+        );
         let cpu = |loaded| {
-            Ok(Box::new(Cpu::new(self.program.clone(), loaded, settings.precision, threads, Isa::best())?)
-                as _)
+            Ok(Box::new(Cpu::new(
+                self.program.clone(),
+                loaded,
+                settings.precision,
+                Crew::new(threads, Isa::best())?,
+            )?) as _)
         };
-        Engine::load(self.program.clone(), plan, self.source.clone(), cpu, &mut |_| {}).unwrap()
+        Engine::load(plan, self.source.clone(), vec![Start::Host(Box::new(cpu))], &mut |_| {}).unwrap()
     }
 
     pub fn on_gpu(&self, settings: Settings, graphs: bool) -> Engine {
@@ -119,21 +126,18 @@ impl Rig {
             Schedule::new(&self.gpu, self.program.clone(), settings.precision),
             self.gpu.memory().unwrap().1,
         );
-        let card = Card {
-            name: self.gpu.name().into(),
-            model: self.gpu.model().into(),
-            total,
-            available: total,
-            unified: self.gpu.is_integrated(),
-            footprint: schedule.clone(),
-        };
-        let plan = Plan::accelerated(&self.program, settings, host(Helper::working_bytes), card).unwrap();
+        let card = Card::discrete(self.gpu.name(), self.gpu.model(), total, schedule.clone());
+        let card = Card { unified: self.gpu.is_integrated(), ..card };
+        let plan = Split::whole(
+            &self.program,
+            Plan::accelerated(&self.program, settings, host(Helper::working_bytes), card).unwrap(),
+        );
         let cuda = |mut allotment| {
             alter(&mut allotment);
-            let helper = Box::new(Helper::new(settings.threads, Isa::best())?);
+            let helper = Box::new(Helper::new(Crew::new(settings.threads, Isa::best())?));
             Ok(Box::new(Cuda::new(self.gpu.clone(), schedule, allotment, graphs, helper)?) as _)
         };
-        Engine::load_accelerated(self.program.clone(), plan, self.source.clone(), cuda, &mut |_| {})
+        Engine::load(plan, self.source.clone(), vec![Start::Accelerator(Box::new(cuda))], &mut |_| {})
     }
 
     /// Part of one of many endless random texts.
@@ -174,7 +178,7 @@ impl Rig {
                 panic!(
                     "{} on {}, {:?}, {step:?}: {error}",
                     self.name,
-                    engine.device_name(),
+                    engine.plan().device_names(),
                     engine.plan().settings
                 );
             }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Once};
 
-use forebay_device::{Footprint, StateLayout, StepSize};
+use forebay_device::{Footprint, StateLayout, StepSize, UNAFFORDABLE};
 use forebay_program::{PAGE, Program};
 
 use super::refusal::weight_items;
@@ -21,7 +21,7 @@ const RESIDENT_CHUNK: usize = 2048;
 const STREAMING_CHUNK: usize = 8192;
 
 /// Slots of RAM that only take experts from the drive to the device.
-const TRANSIT_SLOTS: usize = 8;
+pub(super) const TRANSIT_SLOTS: usize = 8;
 
 /// What the planner is told about an accelerator.
 #[derive(Clone)]
@@ -30,14 +30,54 @@ pub struct Card {
     pub name: String,
     /// As its maker does.
     pub model: String,
+    /// The same under every name that it has.
+    pub identity: String,
     /// All of its memory.
     pub total: usize,
     /// What this process can have now, with what its context has already taken.
     pub available: usize,
     /// Whether its memory is the host's. Then `total` and `available` are not believed.
     pub unified: bool,
+    /// Of unified memory, what is free of the RAM that firmware has set aside for it. The host cannot use that.
+    pub aside: usize,
+    /// The NUMA node that it is nearest to.
+    pub node: Option<usize>,
     /// What the program would use.
     pub footprint: Arc<dyn Footprint>,
+}
+
+impl Card {
+    /// One with memory of its own, all of which is free.
+    pub fn discrete(name: &str, model: &str, total: usize, footprint: Arc<dyn Footprint>) -> Self {
+        let [name, model, identity] = [name, model, name].map(String::from);
+        Self {
+            name,
+            model,
+            identity,
+            total,
+            available: total,
+            unified: false,
+            aside: 0,
+            node: None,
+            footprint,
+        }
+    }
+
+    pub(super) fn check_chunk(&self, program: &Program, settings: &Settings) -> Result<(), Error> {
+        let context = settings.least_context(program);
+        let chunk = Costs::least_chunk(settings, context);
+        match largest(chunk, |chunk| self.footprint.scratch(settings.step(context, chunk)) < UNAFFORDABLE) {
+            Some(most) if most < chunk => {
+                Err(Error::Chunk { device: self.name.clone(), chunk: settings.chunk.unwrap_or(chunk), most })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How much of so many bytes on it comes out of the host's budget.
+    pub(super) fn in_ram(&self, bytes: usize) -> usize {
+        if self.unified { bytes.saturating_sub(self.aside) } else { 0 }
+    }
 }
 
 impl fmt::Debug for Card {
@@ -103,16 +143,20 @@ impl VramPlan {
     }
 }
 
-/// Bytes of each kind. On unified memory, `ram` includes `vram`. It always includes `pinned`.
+/// Bytes of each kind. On unified memory, `ram` includes what of `vram` was not set aside. It always includes `pinned`.
 #[derive(Clone, Copy)]
-struct Bytes {
-    ram: usize,
-    vram: usize,
-    pinned: usize,
+pub(super) struct Bytes {
+    pub ram: usize,
+    pub vram: usize,
+    pub pinned: usize,
+}
+
+impl Bytes {
+    pub const UNLIMITED: Self = Self { ram: usize::MAX, vram: usize::MAX, pinned: usize::MAX };
 }
 
 /// Prices settings for one program on one accelerator.
-struct CardCosts<'a> {
+pub(super) struct CardCosts<'a> {
     costs: Costs<'a>,
     card: &'a Card,
     limits: Bytes,
@@ -121,7 +165,7 @@ struct CardCosts<'a> {
 }
 
 /// What was asked for, or what is free less a margin for the driver's growth and for the display.
-fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Error> {
+pub(super) fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Error> {
     match vram {
         _ if card.unified => Ok(vram.unwrap_or(usize::MAX)),
         None => {
@@ -145,7 +189,12 @@ fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Error> {
     }
 }
 
-impl CardCosts<'_> {
+impl<'a> CardCosts<'a> {
+    pub(super) fn new(costs: Costs<'a>, card: &'a Card, limits: Bytes) -> Self {
+        let params: usize = costs.program.params.iter().map(|param| param.width() * size_of::<f32>()).sum();
+        Self { passage: dense::bytes(costs.program) + params, costs, card, limits }
+    }
+
     fn in_ram(&self, settings: &Settings, context: usize) -> Fixed {
         let Costs { program, host, .. } = &self.costs;
         Fixed {
@@ -177,13 +226,13 @@ impl CardCosts<'_> {
     }
 
     /// The least that runs with this context: one slot in each tier, and the shortest chunk allowed.
-    fn least(&self, settings: &Settings, context: usize) -> Bytes {
+    pub(super) fn least(&self, settings: &Settings, context: usize) -> Bytes {
         let (footprint, chunk) = (&self.card.footprint, Costs::least_chunk(settings, context));
         let prefill = self.prefill_bytes(settings, context, chunk);
         let vram = self.in_vram(settings, context).total().saturating_add(prefill + footprint.slot());
         let pinned = footprint.staging(settings.step(context, chunk));
         let ram = self.in_ram(settings, context).total() + pinned + self.costs.slot_bytes;
-        Bytes { ram: ram.saturating_add(if self.card.unified { vram } else { 0 }), vram, pinned }
+        Bytes { ram: ram.saturating_add(self.card.in_ram(vram)), vram, pinned }
     }
 
     fn fits(&self, settings: &Settings, context: usize) -> bool {
@@ -200,7 +249,8 @@ impl CardCosts<'_> {
         let (most, shortest) =
             (DEFAULT_CONTEXT.min(self.costs.program.max_context), self.costs.least_context(settings));
         let least = self.least(settings, shortest);
-        let shared = if self.card.unified { self.limits.ram - least.ram } else { usize::MAX };
+        let aside = self.card.aside.saturating_sub(least.vram);
+        let shared = if self.card.unified { self.limits.ram - least.ram + aside } else { usize::MAX };
         let room = shared.min(self.limits.vram - least.vram);
         let useful = self.wanted_slots(settings) * self.card.footprint.slot()
             + self.prefill_bytes(settings, shortest, RESIDENT_CHUNK);
@@ -246,7 +296,7 @@ impl CardCosts<'_> {
             (of_host(Memory::Ram, least.ram), limits.ram, in_ram),
         ];
         let mut short: Vec<_> = all.into_iter().filter(|(raise, limit, _)| raise.needed > *limit).collect();
-        let raises = short.iter().map(|(raise, ..)| *raise).collect();
+        let raises = short.iter().map(|(raise, ..)| raise.clone()).collect();
         let (_, budget, items) = short.swap_remove(0);
         DoesNotFit::with(raises, budget, items, settings, &|other| {
             self.fits(other, costs.least_context(other))
@@ -273,14 +323,13 @@ impl Plan {
     /// Shares out the memory of the host and an accelerator, or says what would make the model fit.
     pub fn accelerated(program: &Program, settings: Settings, host: Host, card: Card) -> Result<Self, Error> {
         settings.check_context(program)?;
+        card.check_chunk(program, &settings)?;
         let limits = Bytes {
             ram: budget(settings.ram, &host)?,
             vram: vram_budget(settings.vram, &card)?,
             pinned: settings.pinned.unwrap_or(usize::MAX),
         };
-        let params: usize = program.params.iter().map(|param| param.width() * size_of::<f32>()).sum();
-        let passage = dense::bytes(program) + params;
-        let prices = CardCosts { costs: Costs::new(program, host), card: &card, limits, passage };
+        let prices = CardCosts::new(Costs::new(program, host), &card, limits);
         let costs = &prices.costs;
         if !prices.fits(&settings, costs.least_context(&settings)) {
             return Err(Error::DoesNotFit(Box::new(prices.refuse(&settings))));
@@ -294,7 +343,8 @@ impl Plan {
         let mut budget = limits.vram;
         if card.unified {
             transit = transit.min(1 + (limits.ram - prices.least(&settings, context).ram) / 4 / ram_slot);
-            budget = budget.min(limits.ram - fixed.total() - staging(staged) - transit * costs.slot_bytes);
+            let left = limits.ram - fixed.total() - staging(staged) - transit * costs.slot_bytes;
+            budget = budget.min(left + card.aside);
         }
 
         let (room, slot_bytes) = (budget - on_device.total(), card.footprint.slot());

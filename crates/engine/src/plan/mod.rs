@@ -1,21 +1,28 @@
 //! The memory plan: computed from headers alone, before anything large is allocated.
 
 mod accelerated;
+mod portion;
+mod purse;
 mod refusal;
 mod report;
+mod seat;
 mod sharing;
 mod speed;
+mod split;
 
 use std::sync::Once;
 
 pub use accelerated::{Card, VramFixed, VramPlan};
 use forebay_device::{Precision, Slot, StateLayout, StateSize, StepSize};
-use forebay_experts::{Access, Cache};
+use forebay_experts::Cache;
 use forebay_program::{PAGE, Program, Scratch};
+pub use portion::{Portion, deal};
 pub use refusal::{DoesNotFit, Error, Item, Memory, Raise, Remedy};
 pub use report::Report;
+pub use seat::Seat;
 pub use sharing::{DEFAULT_SEQUENCES, Sharing};
 pub use speed::{Rates, Seconds, Speed};
+pub use split::{Split, StagePlan};
 
 const MIB: usize = 1 << 20;
 
@@ -66,8 +73,19 @@ pub struct Settings {
     pub snapshots: usize,
     /// Set if the sequences share a pool of pages. Otherwise each has room for a whole context.
     pub sharing: Option<Sharing>,
-    /// Whether logits are wanted for every token, and not only for a sequence's last.
-    pub all_logits: bool,
+    /// Which rows of a step yield results.
+    pub outputs: Outputs,
+}
+
+/// See [`Settings::outputs`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outputs {
+    /// The last of each sequence.
+    Last,
+    /// Any, in steps that are shorter for it.
+    All,
+    /// All of a whole chunk, for the next stage.
+    Carried,
 }
 
 /// What the planner is told about the machine and the rest of the process.
@@ -102,7 +120,7 @@ impl Fixed {
     }
 }
 
-/// How a model will use memory.
+/// How a model, or some of its layers, will use the memory of one device and its host.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
@@ -167,13 +185,21 @@ impl Settings {
     }
 
     fn outputs(&self, chunk: usize) -> usize {
-        self.sequences.max(if self.all_logits { chunk.min(MOST_OUTPUTS) } else { 0 })
+        self.sequences.max(match self.outputs {
+            Outputs::Last => 0,
+            Outputs::All => chunk.min(MOST_OUTPUTS),
+            Outputs::Carried => chunk,
+        })
     }
 
     /// The largest step with this chunk.
     fn step(&self, context: usize, chunk: usize) -> StepSize {
         let sequences = self.sequences;
         StepSize { rows: chunk.max(sequences), outputs: self.outputs(chunk), sequences, context }
+    }
+
+    fn least_context(&self, program: &Program) -> usize {
+        self.context.unwrap_or(PAGE.min(program.max_context))
     }
 
     fn check_context(&self, program: &Program) -> Result<(), Error> {
@@ -202,7 +228,7 @@ impl<'a> Costs<'a> {
             process: PROCESS + host.reserved + Cache::bookkeeping_bytes(program),
             weights: Slot::bytes_for(&program.weights) + params,
             slot_bytes: Cache::slot_bytes(program),
-            experts: program.banks.iter().map(|bank| bank.experts.len()).sum(),
+            experts: program.experts(),
         }
     }
 
@@ -220,7 +246,7 @@ impl<'a> Costs<'a> {
     }
 
     fn least_context(&self, settings: &Settings) -> usize {
-        settings.context.unwrap_or(PAGE.min(self.program.max_context))
+        settings.least_context(self.program)
     }
 
     fn least_chunk(settings: &Settings, context: usize) -> usize {
@@ -323,16 +349,43 @@ impl Plan {
 
     /// As `--device` spells it.
     pub fn device_name(&self) -> &str {
-        self.vram.as_ref().map_or("cpu", |vram| &vram.card.name)
+        self.card().map_or("cpu", |card| &card.name)
+    }
+
+    /// The accelerator, if there is one.
+    pub fn card(&self) -> Option<&Card> {
+        self.vram.as_ref().map(|vram| &vram.card)
+    }
+
+    /// Experts in the accelerator's cache.
+    pub fn vram_slots(&self) -> usize {
+        self.vram.as_ref().map_or(0, |vram| vram.slots)
+    }
+
+    /// The slots that a full chunk borrows.
+    fn most_borrowed(&self) -> usize {
+        self.borrowed_slots(self.chunk.max(self.sequences), self.outputs)
+    }
+
+    /// The RAM for a full chunk, beyond the scratch of decode and the borrowed slots.
+    fn prefill_scratch(&self) -> usize {
+        match &self.vram {
+            Some(vram) => vram.staging,
+            None => {
+                let prefill = self.settings.prefill_bytes(&self.scratch, self.chunk);
+                prefill.saturating_sub(self.most_borrowed() * self.slot_bytes)
+            }
+        }
+    }
+
+    /// The most RAM that it uses.
+    fn peak(&self) -> usize {
+        let shared = self.vram.as_ref().map_or(0, |vram| vram.card.in_ram(vram.peak()));
+        self.fixed.total() + self.slots * self.slot_bytes + self.prefill_scratch() + shared
     }
 
     pub(crate) fn largest_step(&self) -> StepSize {
         self.settings.step(self.context, self.chunk)
-    }
-
-    /// How to read the checkpoint.
-    pub fn access(&self) -> Access {
-        if self.holds_all_experts() { Access::Cached } else { Access::Direct }
     }
 
     /// The device's slots that must be given up for the scratch of a step.
@@ -346,20 +399,5 @@ impl Plan {
             .saturating_sub(self.scratch.bytes(self.sequences, self.sequences));
         let spare = self.budget - self.fixed.total() - self.slots * self.slot_bytes;
         extra.saturating_sub(spare).div_ceil(self.slot_bytes.max(1))
-    }
-
-    /// Checks tokens that are to follow `position` others.
-    pub fn admit(&self, program: &Program, position: usize, tokens: &[u32]) -> Result<(), crate::Error> {
-        if let Some(index) = tokens.iter().position(|&id| id as usize >= program.vocab) {
-            return Err(crate::Error::Token {
-                id: tokens[index],
-                position: position + index,
-                vocab: program.vocab,
-            });
-        }
-        match position + tokens.len() {
-            tokens if tokens > self.context => Err(crate::Error::Context { tokens, context: self.context }),
-            _ => Ok(()),
-        }
     }
 }

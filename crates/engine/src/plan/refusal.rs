@@ -37,6 +37,18 @@ pub enum Error {
         /// The limit.
         total: usize,
     },
+    /// The accelerator cannot address the values of so long a step.
+    #[error(
+        "--chunk {chunk} needs a larger allocation than {device} allows; give at most {most}, or leave it out"
+    )]
+    Chunk {
+        /// As `--device` spells it.
+        device: String,
+        /// The request.
+        chunk: usize,
+        /// The limit.
+        most: usize,
+    },
     /// The context is longer than the model's.
     #[error(
         "a context of {context} is more than the {most} positions that this model was made for; ask for less"
@@ -77,6 +89,7 @@ pub struct DoesNotFit {
     pub remedies: Vec<String>,
     memory: Memory,
     changes: Vec<Remedy>,
+    notes: Vec<String>,
 }
 
 /// A kind of memory with a budget of its own.
@@ -91,12 +104,14 @@ pub enum Memory {
 }
 
 /// A budget that is too small.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Raise {
     pub(super) memory: Memory,
     pub(super) needed: usize,
     pub(super) available: usize,
     pub(super) total: usize,
+    /// For several GPUs, the MiB of each.
+    pub(super) each: Vec<usize>,
 }
 
 /// A change that makes a model fit. It prints as flags.
@@ -175,7 +190,12 @@ impl Item {
 impl Raise {
     pub(super) fn ram(needed: usize, host: &Host) -> Self {
         let Host { total, available, .. } = *host;
-        Self { memory: Memory::Ram, needed, available, total }
+        Self { memory: Memory::Ram, needed, available, total, each: Vec::new() }
+    }
+
+    /// From what each GPU needs and has.
+    pub(super) fn for_each_gpu(self, sizes: impl Iterator<Item = (usize, usize)>) -> Self {
+        Self { each: sizes.map(|(needed, has)| needed.div_ceil(MIB).max(has / MIB)).collect(), ..self }
     }
 }
 
@@ -186,7 +206,10 @@ impl fmt::Display for Raise {
             Memory::Vram => ("--vram", "GPU (this one has"),
             Memory::Pinned => ("--pinned", "machine (this process can have"),
         };
-        write!(f, "{flag} {}MiB", self.needed.div_ceil(MIB))?;
+        let one = [self.needed.div_ceil(MIB)];
+        let sizes =
+            if self.each.is_empty() { &one[..] } else { &self.each }.iter().map(|mib| format!("{mib}MiB"));
+        write!(f, "{flag} {}", sizes.collect::<Vec<_>>().join(","))?;
         if self.needed > self.total {
             write!(f, " on a larger {larger} {})", size(self.total))?;
         } else if self.needed > self.available {
@@ -213,7 +236,7 @@ impl fmt::Display for Remedy {
 }
 
 impl Remedy {
-    /// The settings after it.
+    /// The settings after it. They have room for one size of VRAM, which is that of the first GPU that is short.
     pub fn apply(&self, mut settings: Settings) -> Settings {
         match *self {
             Self::Raise(ref all) => {
@@ -284,7 +307,20 @@ impl DoesNotFit {
             remedies: changes.iter().map(Remedy::to_string).collect(),
             memory,
             changes,
+            notes: Vec::new(),
         }
+    }
+
+    /// Of the first memory that is short.
+    pub(super) fn shortfall(&self) -> Raise {
+        let Remedy::Raise(all) = &self.changes[0] else { unreachable!("raising comes first") };
+        all[0].clone()
+    }
+
+    /// Adds a line to the message.
+    #[doc(hidden)]
+    pub fn add_note(&mut self, note: String) {
+        self.notes.push(note);
     }
 
     /// The memory that `budget` and `needed` are of.
@@ -327,6 +363,7 @@ impl fmt::Display for DoesNotFit {
             self.needed
         )?;
         self.items.iter().try_for_each(|item| writeln!(f, "{item}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
         write!(f, "It would fit with {}.", self.remedies.join(", or "))
     }
 }

@@ -3,7 +3,7 @@
 use forebay_device::{StateLayout, StateSize};
 use forebay_program::{PAGE, Program};
 
-use super::{Error, MIB, Plan, Settings, largest};
+use super::{Error, MIB, Plan, Settings, Split, largest};
 
 /// Sequences that run together by default, unless their state would pass `DEFAULT_SEQUENCE_BYTES`.
 pub const DEFAULT_SEQUENCES: usize = 8;
@@ -29,9 +29,9 @@ impl Sharing {
     }
 }
 
-impl Plan {
+impl Split {
     /// Chooses the counts that are `None`, and gives the pool whatever memory the experts have no use
-    /// for. `plan` makes a plan for the device.
+    /// for. `plan` makes a plan for the devices.
     pub fn shared(
         program: &Program,
         settings: Settings,
@@ -55,14 +55,14 @@ impl Plan {
             let most = (least.budget / PREFIX_PART).max(4 * layout.block_bytes()).min(useful);
             let keeps_half = |mib| {
                 let other = with(Sharing { prefix_bytes: mib * MIB, ..sharing });
-                other.is_ok_and(|other| 2 * other.slots >= least.slots && 2 * other.chunk >= least.chunk)
+                other.is_ok_and(|other| 2 * other.slots() >= least.slots() && 2 * other.chunk >= least.chunk)
             };
             largest(most.div_ceil(MIB), keeps_half).unwrap_or(0) * MIB
         });
 
         let with_pages = |spare_pages| with(Sharing { spare_pages, prefix_bytes });
-        let speed =
-            |plan: &Self| (plan.slots, plan.chunk, plan.vram.as_ref().map(|it| (it.slots, it.settled)));
+        let caches = |plan: &Plan| (plan.slots, plan.vram.as_ref().map(|it| (it.slots, it.settled)));
+        let speed = |plan: &Self| (plan.chunk, plan.plans().map(caches).collect::<Vec<_>>());
         let unharmed = speed(&with_pages(0)?);
         let is_free = |pages| with_pages(pages).is_ok_and(|other| speed(&other) == unharmed);
         with_pages(largest(pages * (least.sequences - 1), is_free).unwrap_or(0))

@@ -8,7 +8,7 @@ use forebay_format::{Format, Matrix};
 use forebay_program::Program;
 use serde::Serialize;
 
-use super::{Plan, VramPlan};
+use super::{Plan, StagePlan, VramPlan};
 
 // Bytes a second.
 const RAM_FOR_A_THREAD: f64 = 12e9;
@@ -82,7 +82,7 @@ pub struct Rates {
 }
 
 impl Seconds {
-    /// For a token. Devices that run in turn add theirs.
+    /// For a token.
     pub fn total(&self) -> f64 {
         self.compute + self.vram_misses + self.disk
     }
@@ -153,8 +153,29 @@ fn roughly(number: f64) -> String {
     format!("{:.*}", (-last).max(0) as usize, (number / unit).round() * unit)
 }
 
-impl fmt::Display for Speed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Speed {
+    /// Of stages that run in turn, of which there is at least one. The rates are those of the first GPU.
+    pub fn of(stages: &[StagePlan]) -> Self {
+        let speeds = stages.iter().map(|it| Self::new(&it.portion.program, &it.plan));
+        speeds.reduce(Self::then).expect("there is a stage")
+    }
+
+    fn then(self, next: Self) -> Self {
+        let seconds = Seconds {
+            compute: self.seconds.compute + next.seconds.compute,
+            vram_misses: self.seconds.vram_misses + next.seconds.vram_misses,
+            disk: self.seconds.disk + next.seconds.disk,
+        };
+        let Self { bytes_per_second, .. } = if self.bytes_per_second.vram.is_some() { self } else { next };
+        Self { tokens_per_second: 1.0 / seconds.total(), seconds, bytes_per_second }
+    }
+
+    pub(super) fn headline(&self) -> String {
+        let speed = roughly(self.tokens_per_second);
+        format!("Estimated decode: about {speed} tokens a second, from assumed rates. `bench` measures it")
+    }
+
+    pub(super) fn write_parts(&self, f: &mut fmt::Formatter<'_>, label: &str) -> fmt::Result {
         let Self { seconds, bytes_per_second: rates, .. } = self;
         let at = |what: &str, rate: f64| format!("{what} gives {:.0} GB/s", rate / 1e9);
         let ram = at("RAM", rates.ram);
@@ -164,13 +185,8 @@ impl fmt::Display for Speed {
             (seconds.vram_misses, format!("misses of VRAM, if {} and {ram}", at("the link", LINK))),
             (seconds.disk, format!("reading experts, if {}", at("the drive", rates.disk))),
         ];
-        let speed = roughly(self.tokens_per_second);
-        writeln!(
-            f,
-            "Estimated decode: about {speed} tokens a second, from assumed rates. `bench` measures it"
-        )?;
         let mut parts = parts.iter().filter(|(seconds, _)| *seconds > 0.0);
-        parts.try_for_each(|(seconds, what)| writeln!(f, "{:>9} ms  {what}", roughly(seconds * 1e3)))
+        parts.try_for_each(|(seconds, what)| writeln!(f, "{:>9} ms  {label}{what}", roughly(seconds * 1e3)))
     }
 }
 

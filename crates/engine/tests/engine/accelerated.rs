@@ -41,7 +41,7 @@ fn any_slots_share_and_chunk() {
                     _ => Arc::new(files),
                 });
                 if random.bool() {
-                    engine.preload(&mut |_| {}).unwrap();
+                    engine.preload(&|_| true, &mut |_| {}).unwrap();
                 }
                 assert_same_bits(&mixed_steps(&mut engine, &rig.tokens), &want, (case, settings));
             }
@@ -76,16 +76,16 @@ fn batch_neighbours() {
 fn slots_lent_to_the_scratch_and_taken_back() {
     let rig = Rig::new(Case::DeepseekV4);
     let want = logits(&mut rig.engine(PLAIN), &rig.tokens[..83]);
-    let vram = rig.accelerated(PLAIN).0.plan().vram.clone().unwrap();
+    let vram = rig.accelerated(PLAIN).0.plan().stages[0].plan.vram.clone().unwrap();
     let fixed = vram.fixed.overhead + vram.fixed.weights + vram.fixed.state + vram.fixed.scratch;
     for (slots, in_vram) in [(None, 20), (Some(3), 20), (None, vram.slots)] {
         let settings =
             Settings { vram: Some(fixed + in_vram * vram.slot_bytes), chunk: None, slots, ..PLAIN };
         let (mut engine, probe) = rig.accelerated(settings);
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         assert_same_bits(&mixed_steps(&mut engine, &rig.tokens), &want, settings);
         assert!(probe.relocations.load(Relaxed) > 0);
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         assert_eq!(probe.tenants().len(), in_vram);
     }
 }
@@ -98,7 +98,7 @@ fn unified_memory_has_one_cache() {
         let settings = Settings { vram_slots, ..PLAIN };
         let (mut engine, _) = rig.simulate(settings, HOST, true, |files| Arc::new(files));
         assert_same_bits(&mixed_steps(&mut engine, &rig.tokens), &want, vram_slots);
-        assert!(engine.plan().slots <= 8 && engine.traffic().unwrap().cpu_experts == 0);
+        assert!(engine.plan().slots() <= 8 && engine.traffic().unwrap().cpu_experts == 0);
     }
 }
 
@@ -124,8 +124,8 @@ fn faults_leave_no_slot_behind() {
                 assert_same_bits(&logits(&mut engine, tokens), &want, (slots, cause, good));
             }
         }
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         assert_eq!(probe.tenants().len(), vram_slots);
-        assert_eq!(engine.traffic().unwrap().pinned_bytes, slots * engine.plan().slot_bytes);
+        assert_eq!(engine.traffic().unwrap().pinned_bytes, slots * engine.plan().stages[0].plan.slot_bytes);
     }
 }

@@ -58,10 +58,6 @@ impl LateDevice {
 }
 
 impl Device for LateDevice {
-    fn name(&self) -> &str {
-        "late"
-    }
-
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
         assert!(self.queue.is_empty());
         self.cpu.begin(batch)

@@ -10,4 +10,6 @@ mod right;
 mod same_bits;
 mod simulated;
 mod speeds;
+mod split_plans;
+mod splits;
 mod tiers;

@@ -1,13 +1,15 @@
 //! The planner, which needs no memory to be tested.
 
-use forebay_device::Precision;
-use forebay_engine::plan::{Error, Host, Memory, Plan, Report, Settings};
+use std::sync::Arc;
+
+use forebay_device::{Footprint, Precision, StepSize, UNAFFORDABLE};
+use forebay_engine::plan::{Error, Host, Memory, Outputs, Plan, Report, Settings, Split};
 use forebay_testbed::Case;
 
 use crate::rig::{GIB, HOST, PLAIN, Rig};
 use crate::simulated::card;
 
-const OPEN: Settings = Settings { context: None, chunk: None, all_logits: false, ..PLAIN };
+const OPEN: Settings = Settings { context: None, chunk: None, outputs: Outputs::Last, ..PLAIN };
 
 #[test]
 fn every_plan_keeps_to_its_budget_and_every_remedy_works() {
@@ -27,12 +29,13 @@ fn every_plan_keeps_to_its_budget_and_every_remedy_works() {
                 precision: random.choice([Precision::Fast, Precision::Exact]).unwrap(),
                 sequences: random.usize(1..5),
                 snapshots: random.usize(0..2),
-                all_logits: random.bool(),
+                outputs: random.choice([Outputs::Last, Outputs::All, Outputs::Carried]).unwrap(),
                 ..PLAIN
             };
             match Plan::new(&program, settings, HOST) {
                 Ok(plan) => {
-                    let report = serde_json::to_value(Report::new(&program, &plan)).unwrap();
+                    let report =
+                        serde_json::to_value(Report::new(&Split::whole(&program, plan.clone()))).unwrap();
                     assert!(
                         report["peak_bytes"].as_u64().unwrap() <= settings.ram.unwrap() as u64,
                         "{settings:?}"
@@ -115,14 +118,15 @@ fn every_accelerated_plan_keeps_to_its_budgets_and_every_remedy_works() {
                 context,
                 chunk,
                 sequences: random.usize(1..5),
-                all_logits: random.bool(),
+                outputs: random.choice([Outputs::Last, Outputs::All, Outputs::Carried]).unwrap(),
                 ..PLAIN
             };
             let card = card(&program, random.u8(..3) == 0);
             let plan = |settings| Plan::accelerated(&program, settings, HOST, card.clone());
             match plan(settings) {
                 Ok(plan) => {
-                    let report = serde_json::to_value(Report::new(&program, &plan)).unwrap();
+                    let report =
+                        serde_json::to_value(Report::new(&Split::whole(&program, plan.clone()))).unwrap();
                     let get = |pointer: &str| report.pointer(pointer).unwrap().as_u64().unwrap() as usize;
                     let in_vram = plan.vram.as_ref().unwrap();
                     let limits = [
@@ -176,7 +180,7 @@ fn the_vram_budget_follows_the_card_unless_its_memory_is_the_hosts() {
         ["in VRAM", "the driver", "wq_b", "It would fit with --vram"].iter().all(|it| refusal.contains(it)),
         "{refusal}"
     );
-    let text = Report::new(&program, &plan(None, false).unwrap()).to_string();
+    let text = Report::new(&Split::whole(&program, plan(None, false).unwrap())).to_string();
     assert!(
         ["on sim:0", "In VRAM", "In RAM", "page-locked", "On disk"].iter().all(|it| text.contains(it)),
         "{text}"
@@ -203,4 +207,46 @@ fn pinned_ram_is_paid_for_in_vram() {
     assert_eq!(vram.pinned_slots, plan.experts);
     let pinned = vram.staging + vram.pinned_slots * plan.slot_bytes;
     assert!(vram.fixed.overhead >= vram.card.footprint.overhead(pinned));
+}
+
+/// A device whose steps can have 100 rows.
+struct Narrow(Arc<dyn Footprint>);
+
+impl Footprint for Narrow {
+    fn weights(&self) -> usize {
+        self.0.weights()
+    }
+
+    fn slot(&self) -> usize {
+        self.0.slot()
+    }
+
+    fn overhead(&self, pinned: usize) -> usize {
+        self.0.overhead(pinned)
+    }
+
+    fn scratch(&self, size: StepSize) -> usize {
+        self.0.scratch(size) + if size.rows > 100 { UNAFFORDABLE } else { 0 }
+    }
+
+    fn staging(&self, size: StepSize) -> usize {
+        self.0.staging(size)
+    }
+
+    fn host(&self) -> usize {
+        self.0.host()
+    }
+}
+
+#[test]
+fn a_chunk_that_the_device_cannot_address_is_shortened_or_refused() {
+    let rig = Rig::new(Case::DeepseekV4);
+    for devices in ["a", "ca"] {
+        let mut seats = rig.seats(devices, Precision::Fast);
+        let card = seats[devices.len() - 1].card.as_mut().unwrap();
+        card.footprint = Arc::new(Narrow(card.footprint.clone()));
+        let chunk = |chunk| Split::new(&rig.program, &seats, Settings { chunk, ..OPEN }).map(|it| it.chunk);
+        assert_eq!([chunk(None).unwrap(), chunk(Some(100)).unwrap()], [100; 2]);
+        assert!(chunk(Some(101)).unwrap_err().to_string().contains("sim:a allows; give at most 100"));
+    }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use forebay_checkpoint::Checkpoint;
-use forebay_cpu::{Cpu, Isa};
+use forebay_cpu::{Cpu, Crew, Isa};
 use forebay_device::{Device, Precision};
-use forebay_engine::plan::{Host, Plan, Settings};
-use forebay_engine::{Engine, Error, Feed, Logits, Sequence};
+use forebay_engine::plan::{Host, Outputs, Plan, Settings, Split};
+use forebay_engine::{Engine, Error, Feed, Logits, Sequence, Start};
 use forebay_experts::{Files, Source};
 use forebay_program::Program;
 use forebay_testbed::Case;
@@ -31,7 +31,7 @@ pub const PLAIN: Settings = Settings {
     sequences: 1,
     snapshots: 0,
     sharing: None,
-    all_logits: true,
+    outputs: Outputs::All,
 };
 
 pub struct Rig {
@@ -60,12 +60,13 @@ impl Rig {
         source: impl FnOnce(Files) -> Arc<dyn Source>,
         device: impl FnOnce(Cpu) -> Box<dyn Device>,
     ) -> Engine {
-        let plan = Plan::new(&self.program, settings, HOST).unwrap();
+        let plan = Split::whole(&self.program, Plan::new(&self.program, settings, HOST).unwrap());
         let source = source(Files::open(self.checkpoint.files(), plan.access()).unwrap());
         let cpu = |loaded| {
-            Cpu::new(self.program.clone(), loaded, settings.precision, settings.threads, isa).map(device)
+            Cpu::new(self.program.clone(), loaded, settings.precision, Crew::new(settings.threads, isa)?)
+                .map(device)
         };
-        Engine::load(self.program.clone(), plan, source, cpu, &mut |_| {}).unwrap()
+        Engine::load(plan, source, vec![Start::Host(Box::new(cpu))], &mut |_| {}).unwrap()
     }
 }
 

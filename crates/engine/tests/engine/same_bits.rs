@@ -12,7 +12,7 @@ use crate::late::{LateDevice, LateDrive};
 use crate::rig::{HOST, PLAIN, Rig, append, assert_same_bits, logits};
 
 /// Every architecture, and between them both layouts of MLA and each family of formats.
-const CASES: [Case; 7] = [
+pub const CASES: [Case; 7] = [
     Case::GraniteGguf,
     Case::DeepseekV2LiteGguf,
     Case::DeepseekV3Gguf,
@@ -40,7 +40,7 @@ fn slots_threads_and_chunks() {
         for (slots, threads, chunk) in [(Some(1), 2, 37), (Some(2), 3, 512), (Some(7), 1, 37), (None, 2, 1)] {
             let mut engine = rig.engine(Settings { slots, threads, chunk: Some(chunk), ..plain });
             assert_same_bits(&logits(&mut engine, &rig.tokens), want, (slots, threads, chunk));
-            assert!(slots.is_none() || engine.counts().misses > engine.plan().experts as u64 / 2);
+            assert!(slots.is_none() || engine.counts().misses > engine.program().experts() as u64 / 2);
         }
     });
 }
@@ -157,7 +157,7 @@ fn slots_lent_to_the_scratch_and_taken_back() {
     let fixed = plan.fixed.process + plan.fixed.weights + plan.fixed.state + plan.fixed.scratch;
     let settings = Settings { ram: Some(fixed + 20 * plan.slot_bytes), chunk: None, ..PLAIN };
     let mut engine = rig.engine(settings);
-    let report = serde_json::to_value(Report::new(&rig.program, engine.plan())).unwrap();
+    let report = serde_json::to_value(Report::new(engine.plan())).unwrap();
     assert_eq!(
         (&report["experts"]["slots"], &report["experts"]["borrowed_by_prefill"]),
         (&20.into(), &10.into())

@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use forebay_cpu::{Cpu, Helper, Isa};
+use forebay_cpu::{Cpu, Crew, Helper, Isa};
 use forebay_device::{
     Accelerator, Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, Layer, Lease,
     Loaded, PageId, Pinner, Precision, Slot, StatePart, StepSize, VramAssignment, VramLease, VramSlot,
 };
-use forebay_engine::Engine;
-use forebay_engine::plan::{Card, Host, Plan, Settings};
+use forebay_engine::plan::{Card, Host, Plan, Settings, Split, StagePlan};
+use forebay_engine::{Engine, Start};
 use forebay_experts::{Access, Files, Reader, Source};
 use forebay_format::{Matrix, View};
 use forebay_program::{BankId, Op, Program, Scratch, Value, WeightId};
@@ -32,7 +32,7 @@ impl Footprint for Sizes {
     }
 
     fn slot(&self) -> usize {
-        self.0.banks.iter().flat_map(|bank| &bank.experts).map(|expert| expert.bytes()).max().unwrap()
+        self.0.banks.iter().flat_map(|bank| &bank.experts).map(|expert| expert.bytes()).max().unwrap_or(0)
     }
 
     fn overhead(&self, pinned: usize) -> usize {
@@ -56,7 +56,7 @@ pub fn card(program: &Arc<Program>, unified: bool) -> Card {
     // The driver of a unified device counts the page cache as used.
     let available = if unified { 1 << 20 } else { 7 * GIB };
     let footprint = Arc::new(Sizes(program.clone(), Scratch::new(program)));
-    Card { name: "sim:0".into(), model: "Simulated".into(), total: 8 * GIB, available, unified, footprint }
+    Card { available, unified, ..Card::discrete("sim:0", "Simulated", 8 * GIB, footprint) }
 }
 
 /// What a test can see and set while the engine has the device.
@@ -150,17 +150,14 @@ impl Simulated {
 }
 
 impl Device for Simulated {
-    fn name(&self) -> &str {
-        "sim:0"
-    }
-
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
         assert!(self.unloaded_rows.iter().all(|&rows| rows == 0), "some weights were not loaded");
         let Allotment { slots, scratch, largest, .. } = self.allotment;
         let size = StepSize { rows: batch.rows(), outputs: batch.outputs.len(), ..largest };
         assert!(size.rows <= largest.rows && size.outputs <= largest.outputs);
-        let borrowed = self.footprint.scratch(size).saturating_sub(scratch).div_ceil(self.footprint.slot());
-        assert!(borrowed < slots && (borrowed == 0 || !self.settled.contains(&true)));
+        let borrowed =
+            self.footprint.scratch(size).saturating_sub(scratch).div_ceil(self.footprint.slot().max(1));
+        assert!(borrowed == 0 || borrowed < slots && !self.settled.contains(&true));
         (self.borrowed_from, self.next, self.requested) = (slots - borrowed, 0, 0);
         self.probe.slots.lock().unwrap()[self.borrowed_from..].fill(None);
         self.served.clear();
@@ -332,9 +329,16 @@ impl Rig {
         source: impl FnOnce(Files) -> Arc<dyn Source>,
     ) -> (Engine, Arc<Probe>) {
         let (program, card) = (&self.program, card(&self.program, unified));
-        let plan = Plan::accelerated(program, settings, host, card.clone()).unwrap();
-        let open = |access| Files::open(self.checkpoint.files(), access).unwrap();
-        let own: Arc<dyn Source> = Arc::new(open(Access::Cached));
+        let plan = Split::whole(program, Plan::accelerated(program, settings, host, card).unwrap());
+        let (start, probe) = self.simulated(&plan.stages[0]);
+        let source = source(Files::open(self.checkpoint.files(), plan.access()).unwrap());
+        (Engine::load(plan, source, vec![start], &mut |_| {}).unwrap(), probe)
+    }
+
+    pub fn simulated(&self, StagePlan { portion, plan }: &StagePlan) -> (Start<'static>, Arc<Probe>) {
+        let (program, settings, card) =
+            (portion.program.clone(), plan.settings, plan.card().unwrap().clone());
+        let own: Arc<dyn Source> = Arc::new(Files::open(self.checkpoint.files(), Access::Cached).unwrap());
         let load = |matrices: &[Matrix]| {
             let slot = Slot::new(Slot::bytes_for(matrices)).unwrap();
             Reader::new(&own).unwrap().load(slot, matrices, &mut |_| {}).unwrap()
@@ -345,26 +349,26 @@ impl Rig {
             experts.extend(all.enumerate().map(|(expert, lease)| ((index, expert), lease)));
         }
         let probe = Arc::new(Probe {
-            slots: Mutex::new(vec![None; plan.vram.as_ref().unwrap().slots]),
+            slots: Mutex::new(vec![None; plan.vram_slots()]),
             good_calls: isize::MAX.into(),
             good_pins: isize::MAX.into(),
             relocations: 0.into(),
             early_uploads: 0.into(),
         });
-        let device = |allotment: Allotment| {
-            let weights = load(&program.weights);
+        let (weights, own_probe) = (load(&program.weights), probe.clone());
+        let device = move |allotment: Allotment| {
             let loaded =
                 Loaded { weights: weights.clone(), params: allotment.params.clone(), state: allotment.state };
-            Ok(Box::new(Simulated {
+            Ok(Simulated {
                 program: program.clone(),
                 footprint: card.footprint,
                 round: settings.precision == Precision::Fast,
-                cpu: Cpu::new(program.clone(), loaded, settings.precision, 1, Isa::best())?,
-                helper: Helper::new(settings.threads, Isa::best())?,
+                cpu: Cpu::new(program.clone(), loaded, settings.precision, Crew::new(1, Isa::best())?)?,
+                helper: Helper::new(Crew::new(settings.threads, Isa::best())?),
                 weights,
                 experts,
                 unloaded_rows: program.weights.iter().map(|matrix| matrix.rows).collect(),
-                probe: probe.clone(),
+                probe: own_probe,
                 handed_out: false,
                 settled: vec![false; program.banks.len()],
                 uploads: VecDeque::new(),
@@ -374,9 +378,8 @@ impl Rig {
                 requested: usize::MAX,
                 served: Vec::new(),
                 allotment,
-            }) as _)
+            })
         };
-        let source = source(open(plan.access()));
-        (Engine::load_accelerated(program.clone(), plan, source, device, &mut |_| {}).unwrap(), probe)
+        (Start::accelerator(device), probe)
     }
 }

@@ -1,6 +1,6 @@
 //! The estimate of decode's speed.
 
-use forebay_engine::plan::{Plan, Report, Settings, Speed};
+use forebay_engine::plan::{Plan, Report, Settings, Speed, Split};
 use forebay_testbed::Case;
 
 use crate::rig::{HOST, PLAIN, Rig};
@@ -14,7 +14,7 @@ fn assert_near(actual: f64, expected: f64) {
 /// The bytes that a token reads, in all and of routed experts, and the number of those experts.
 fn sizes(rig: &Rig) -> (f64, f64, usize) {
     let plan = Plan::new(&rig.program, PLAIN, HOST).unwrap();
-    let token = &serde_json::to_value(Report::new(&rig.program, &plan)).unwrap()["bytes_per_token"];
+    let token = &serde_json::to_value(Report::new(&Split::whole(&rig.program, plan.clone()))).unwrap()["bytes_per_token"];
     (token["ram"].as_f64().unwrap(), token["experts"].as_f64().unwrap(), plan.experts)
 }
 

@@ -29,7 +29,7 @@ fn tiers_that_together_hold_every_expert_stop_reading() {
         let (vram_slots, slots) = (Some(all / 2), Some(all - all / 2 + 3));
         let (mut engine, _) = rig.accelerated(Settings { vram_slots, slots, cpu_share, ..PLAIN });
         if preload {
-            engine.preload(&mut |_| {}).unwrap();
+            engine.preload(&|_| true, &mut |_| {}).unwrap();
         }
         let mut sequence = engine.start().unwrap();
         append(&mut engine, &mut sequence, &rig.tokens[..60]).unwrap();
@@ -48,7 +48,7 @@ fn the_hot_set_survives_a_long_prefill() {
     let used: usize = rig.program.banks.iter().map(|bank| bank.used).sum();
     let settings = Settings { vram_slots: Some(used * 3 / 2), cpu_share: Some(0.0), ..PLAIN };
     let (mut engine, probe) = rig.accelerated(settings);
-    engine.preload(&mut |_| {}).unwrap();
+    engine.preload(&|_| true, &mut |_| {}).unwrap();
     let first_token = |engine: &mut Engine| {
         let before = traffic(engine).counts.misses;
         logits(engine, &[5]);
@@ -57,8 +57,8 @@ fn the_hot_set_survives_a_long_prefill() {
     assert_eq!((0..40).map(|_| first_token(&mut engine)).last(), Some(0));
     let before = traffic(&engine).uploaded_bytes;
     logits(&mut engine, &rig.tokens);
-    let uploads =
-        (traffic(&engine).uploaded_bytes - before) as usize / engine.plan().vram.as_ref().unwrap().slot_bytes;
+    let uploads = (traffic(&engine).uploaded_bytes - before) as usize
+        / engine.plan().stages[0].plan.vram.as_ref().unwrap().slot_bytes;
     assert!(uploads > probe.tenants().len(), "the prefill must be able to flush the cache: {uploads}");
     assert_eq!(first_token(&mut engine), 0);
 }
@@ -69,7 +69,7 @@ fn a_fixed_share_is_kept_over_requests_of_any_size() {
     for share in [0.0, 0.1, 0.5, 0.9, 1.0] {
         let (mut engine, _) =
             rig.accelerated(Settings { vram_slots: Some(12), cpu_share: Some(share), ..PLAIN });
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         let mut sequence = engine.start().unwrap();
         append(&mut engine, &mut sequence, &rig.tokens[..30]).unwrap();
         decode(&mut engine, &mut sequence, &rig.tokens[30..60]);
@@ -86,7 +86,7 @@ fn the_processor_does_not_starve_the_cache() {
     for (cpu_share, preload) in [(Some(1.0), false), (Some(1.0), true), (None, false), (None, true)] {
         let (mut engine, _) = rig.accelerated(Settings { vram_slots: Some(used + 2), cpu_share, ..PLAIN });
         if preload {
-            engine.preload(&mut |_| {}).unwrap();
+            engine.preload(&|_| true, &mut |_| {}).unwrap();
         }
         (0..30).for_each(|_| _ = logits(&mut engine, &[5]));
         let before = traffic(&engine).counts.misses;
@@ -103,7 +103,7 @@ fn known_routes_and_the_next_bank_of_a_long_step_are_uploaded_early() {
         let rig = Rig::new(case);
         let settings = Settings { vram_slots: Some(experts(&rig) / 2), cpu_share: Some(0.0), ..PLAIN };
         let (mut engine, probe) = rig.accelerated(settings);
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         rig.tokens.chunks(tokens).take(3).for_each(|tokens| _ = logits(&mut engine, tokens));
         assert_eq!(probe.early_uploads.load(Relaxed) > 0, early, "{case:?}, {tokens}");
     }
@@ -113,10 +113,10 @@ fn known_routes_and_the_next_bank_of_a_long_step_are_uploaded_early() {
 fn a_model_that_fits_moves_nothing_after_loading() {
     let rig = Rig::new(Case::DeepseekV4);
     let (mut engine, probe) = rig.accelerated(PLAIN);
-    assert!(probe.tenants().len() == experts(&rig) && engine.plan().slots <= 8);
+    assert!(probe.tenants().len() == experts(&rig) && engine.plan().slots() <= 8);
     let moved = |engine: &Engine| (engine.bytes_read(), traffic(engine).uploaded_bytes);
     let before = moved(&engine);
-    engine.preload(&mut |_| {}).unwrap();
+    engine.preload(&|_| true, &mut |_| {}).unwrap();
     logits(&mut engine, &rig.tokens[..20]);
     assert_eq!((moved(&engine), traffic(&engine).counts.misses), (before, 0));
 }
@@ -126,7 +126,7 @@ fn pinning_keeps_to_its_limit_and_may_be_refused() {
     let rig = Rig::new(Case::DeepseekV4);
     let want = logits(&mut rig.engine(PLAIN), &rig.tokens[..20]);
     let open = Settings { vram_slots: Some(7), ..PLAIN };
-    let plan = rig.accelerated(open).0.plan().clone();
+    let plan = rig.accelerated(open).0.plan().stages[0].plan.clone();
     let limit = plan.vram.unwrap().staging + 5 * plan.slot_bytes + 100;
     for (pinned, granted, slots) in
         [(None, isize::MAX, plan.experts), (Some(limit), isize::MAX, 5), (None, 3, 3)]
@@ -134,7 +134,7 @@ fn pinning_keeps_to_its_limit_and_may_be_refused() {
         let (mut engine, probe) = rig.accelerated(Settings { pinned, ..open });
         probe.good_pins.store(granted, Relaxed);
         assert_same_bits(&logits(&mut engine, &rig.tokens[..20]), &want, pinned);
-        engine.preload(&mut |_| {}).unwrap();
+        engine.preload(&|_| true, &mut |_| {}).unwrap();
         assert_eq!(traffic(&engine).pinned_bytes, slots * plan.slot_bytes);
         assert_same_bits(&logits(&mut engine, &rig.tokens[..20]), &want, pinned);
     }

@@ -55,6 +55,20 @@ pub struct Traffic {
     pub pinned_bytes: usize,
 }
 
+impl Traffic {
+    /// That of two tiers.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            counts: self.counts.plus(other.counts),
+            uploaded_bytes: self.uploaded_bytes + other.uploaded_bytes,
+            cpu_experts: self.cpu_experts + other.cpu_experts,
+            cpu_time: self.cpu_time + other.cpu_time,
+            stalled: self.stalled + other.stalled,
+            pinned_bytes: self.pinned_bytes + other.pinned_bytes,
+        }
+    }
+}
+
 /// An expert that is held for a request yet to come.
 struct Early {
     id: ExpertId,
@@ -128,11 +142,6 @@ impl Vram {
     /// The accelerator.
     pub fn device(&mut self) -> &mut dyn Accelerator {
         &mut *self.device
-    }
-
-    /// The accelerator's name.
-    pub fn name(&self) -> &str {
-        self.device.name()
     }
 
     /// Whether the device runs every bank without the host.

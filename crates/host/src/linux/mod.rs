@@ -8,7 +8,7 @@ mod tests;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-pub(crate) use numa::{numa_node, prefer_node};
+pub(crate) use numa::{Preference, numa_node};
 
 use crate::Memory;
 
@@ -25,6 +25,10 @@ pub(crate) fn physical_cores() -> Option<usize> {
 
 pub(crate) fn peak_resident() -> Option<u64> {
     kibibytes(&Root::real().read("/proc/self/status")?, "VmHWM:")
+}
+
+pub(crate) fn free_set_aside(pci_address: &str) -> Option<u64> {
+    Root::real().free_set_aside(pci_address)
 }
 
 /// The folder that holds `proc` and `sys`.
@@ -49,6 +53,19 @@ impl Root {
             total: tightest.total.min(level.total),
             available: tightest.available.min(level.available),
         }))
+    }
+
+    fn of_device<T: std::str::FromStr>(&self, pci_address: &str, name: &str) -> Option<T> {
+        self.read(format!("/sys/bus/pci/devices/{}/{name}", pci_address.to_ascii_lowercase()))?
+            .trim()
+            .parse()
+            .ok()
+    }
+
+    /// To amdgpu, that is an integrated GPU's VRAM.
+    fn free_set_aside(&self, pci_address: &str) -> Option<u64> {
+        let bytes = |name| self.of_device::<u64>(pci_address, name);
+        Some(bytes("mem_info_vram_total")?.saturating_sub(bytes("mem_info_vram_used")?))
     }
 
     /// Hardware threads of one core have the same list of siblings.

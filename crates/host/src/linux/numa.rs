@@ -1,8 +1,10 @@
 //! Memory near a device.
 
 use std::io;
+use std::marker::PhantomData;
+use std::ptr::null;
 
-use libc::c_ulong;
+use libc::{c_int, c_ulong};
 
 use super::Root;
 
@@ -14,9 +16,8 @@ impl Root {
     pub(super) fn numa_node(&self, pci_address: &str) -> Option<usize> {
         // A list such as `0-1` or `0,2`.
         self.read("/sys/devices/system/node/online").filter(|nodes| nodes.contains(['-', ',']))?;
-        let device = pci_address.to_ascii_lowercase();
         // It holds -1 where the firmware does not say.
-        self.read(format!("/sys/bus/pci/devices/{device}/numa_node"))?.trim().parse().ok()
+        self.of_device(pci_address, "numa_node")
     }
 }
 
@@ -24,12 +25,44 @@ pub(crate) fn numa_node(pci_address: &str) -> Option<usize> {
     Root::real().numa_node(pci_address)
 }
 
-pub(crate) fn prefer_node(memory: *mut u8, len: usize, node: usize) -> io::Result<()> {
+/// This thread's.
+pub(super) fn policy() -> io::Result<c_int> {
+    let mut mode: c_int = 0;
+    // SAFETY: it writes the mode alone.
+    let status = unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &mut mode, null::<u8>(), 0_usize, null::<u8>(), 0_usize)
+    };
+    if status == 0 { Ok(mode) } else { Err(io::Error::last_os_error()) }
+}
+
+fn set_policy(node: Option<usize>) -> io::Result<()> {
     let mut mask: [c_ulong; _] = [0; NODES / WORD];
-    *mask.get_mut(node / WORD).ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % WORD);
-    // The kernel reads one bit fewer than it is told to.
-    let (mode, bits, flags) = (libc::MPOL_PREFERRED as c_ulong, NODES + 1, 0 as c_ulong);
-    // SAFETY: the mask has those bits. The kernel checks the range, and a policy changes no contents.
-    let status = unsafe { libc::syscall(libc::SYS_mbind, memory, len, mode, mask.as_ptr(), bits, flags) };
+    if let Some(node) = node {
+        *mask.get_mut(node / WORD).ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % WORD);
+    }
+    let mode = if node.is_some() { libc::MPOL_PREFERRED } else { libc::MPOL_DEFAULT };
+    // SAFETY: the kernel reads one bit fewer than it is told to, and the mask has those.
+    let status = unsafe { libc::syscall(libc::SYS_set_mempolicy, mode as c_ulong, mask.as_ptr(), NODES + 1) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// It belongs to the thread whose policy it has changed.
+pub(crate) struct Preference(PhantomData<*const ()>);
+
+impl Preference {
+    /// A policy that the user has set, as with `numactl`, stays.
+    pub(crate) fn new(node: usize) -> Option<Self> {
+        let set = |mode| (mode == libc::MPOL_DEFAULT).then(|| set_policy(Some(node))).transpose();
+        let outcome = policy().and_then(set).inspect_err(|error| {
+            log::warn!("cannot keep a GPU's RAM on NUMA node {node}, so its uploads may be slower: {error}");
+        });
+        outcome.ok().flatten().map(|()| Self(PhantomData))
+    }
+}
+
+impl Drop for Preference {
+    fn drop(&mut self) {
+        // The kernel has allowed this call before.
+        let _ = set_policy(None);
+    }
 }

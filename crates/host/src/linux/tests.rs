@@ -150,22 +150,24 @@ fn a_device_has_a_node_only_among_several() {
 }
 
 #[test]
-fn a_preferred_node_becomes_the_policy_of_the_range() {
-    #[repr(align(65536))]
-    struct Page([u8; 65536]);
+fn a_preferred_node_is_the_policy_of_new_threads_until_it_is_dropped() {
+    use super::numa::policy;
+    let before = policy().ok();
+    assert!(super::Preference::new(1 << 20).is_none());
+    let preference = super::Preference::new(0);
+    // Containers often forbid the calls, and a kernel may lack them.
+    assert_eq!(preference.is_some(), before == Some(libc::MPOL_DEFAULT));
+    let inherited = std::thread::spawn(policy).join().unwrap().ok();
+    assert_eq!(inherited, preference.as_ref().map(|_| libc::MPOL_PREFERRED).or(before));
+    drop(preference);
+    assert_eq!(policy().ok(), before);
+}
 
-    let mut page = Box::new(Page([7; _]));
-    let (start, len) = (page.0.as_mut_ptr(), page.0.len());
-    assert_eq!(crate::prefer_node(start, len, 1 << 20).unwrap_err().kind(), std::io::ErrorKind::InvalidInput);
-    assert!(crate::prefer_node(start.wrapping_add(1), 1, 0).is_err());
-    let is_preferred = || {
-        let maps = fs::read_to_string("/proc/self/numa_maps").unwrap_or_default();
-        maps.contains(&format!("{:x} prefer:0", start.addr()))
-    };
-    assert!(!is_preferred());
-    // Containers often forbid the call, and a kernel may lack it.
-    let result = crate::prefer_node(start, len, 0).map_err(|error| error.raw_os_error());
-    assert!(matches!(result, Ok(()) | Err(Some(libc::EPERM | libc::ENOSYS))), "{result:?}");
-    assert_eq!(is_preferred(), result.is_ok());
-    assert_eq!(page.0, [7; _]);
+#[test]
+fn what_is_set_aside_is_what_amdgpu_has_free() {
+    let machine = Machine::new("", "");
+    assert_eq!(machine.root().free_set_aside("0000:c5:00.0"), None);
+    machine.write("sys/bus/pci/devices/0000:c5:00.0/mem_info_vram_total", "103079215104\n");
+    machine.write("sys/bus/pci/devices/0000:c5:00.0/mem_info_vram_used", "1073741824\n");
+    assert_eq!(machine.root().free_set_aside("0000:C5:00.0"), Some(95 << 30));
 }

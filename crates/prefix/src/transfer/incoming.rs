@@ -17,7 +17,7 @@ use crate::tree::{self, Key, Kind, Label};
 pub enum TransferError {
     /// The sender's fingerprint differs.
     #[error(
-        "its state is under another key; give both workers the same weights, version, kind of device, \
+        "its state is under another key; give both workers the same weights, version, kind of device for each layer, \
          --precision and --index-topk"
     )]
     Key,
@@ -116,7 +116,8 @@ impl Incoming {
     /// The sequence, with room for the last token.
     pub fn finish(mut self) -> Sequence {
         assert!(self.is_whole());
-        self.sequence.commit(&self.rest);
+        self.sequence.open(0, &self.rest);
+        self.sequence.commit(self.rest.len());
         self.sequence
     }
 }

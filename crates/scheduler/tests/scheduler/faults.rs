@@ -37,9 +37,9 @@ fn a_prompt_that_meets_a_damaged_weight_fails_alone() {
 }
 
 /// Fails one read of an expert.
-struct Flaky {
-    files: Files,
-    good_reads: Arc<AtomicUsize>,
+pub struct Flaky {
+    pub files: Files,
+    pub good_reads: Arc<AtomicUsize>,
 }
 
 impl Source for Flaky {

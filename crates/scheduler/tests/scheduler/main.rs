@@ -4,6 +4,7 @@ mod batching;
 mod faults;
 mod folder;
 mod handoffs;
+mod lanes;
 mod overview;
 mod prefixes;
 mod rig;

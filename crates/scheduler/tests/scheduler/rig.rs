@@ -6,10 +6,10 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use forebay_checkpoint::Checkpoint;
-use forebay_cpu::{Cpu, Isa};
+use forebay_cpu::{Cpu, Crew, Isa};
 use forebay_device::{Precision, StateLayout};
-use forebay_engine::plan::{Host, Plan, Settings, Sharing};
-use forebay_engine::{Engine, Feed, Logits};
+use forebay_engine::plan::{Host, Outputs, Portion, Seat, Settings, Sharing, Split};
+use forebay_engine::{Engine, Feed, Logits, Start};
 use forebay_experts::{Files, Source};
 use forebay_prefix::Folder;
 use forebay_program::Program;
@@ -36,7 +36,7 @@ pub fn settings(sequences: usize, prefix_bytes: usize) -> Settings {
         sequences,
         snapshots: 0,
         sharing: Some(Sharing { spare_pages: 0, prefix_bytes }),
-        all_logits: false,
+        outputs: Outputs::Last,
     }
 }
 
@@ -75,14 +75,30 @@ impl Rig {
     }
 
     pub fn engine_on(&self, settings: Settings, source: impl FnOnce(Files) -> Arc<dyn Source>) -> Engine {
+        self.engine_in(1, settings, source)
+    }
+
+    /// On the processor, taken for so many different devices.
+    pub fn engine_in(
+        &self,
+        lanes: usize,
+        settings: Settings,
+        source: impl FnOnce(Files) -> Arc<dyn Source>,
+    ) -> Engine {
         let host =
             Host { total: 1 << 36, available: 1 << 35, reserved: 0, working_bytes: Cpu::working_bytes };
-        let plan = Plan::new(&self.program, settings, host).unwrap();
+        let cut = |lane| self.program.layers.len() * lane / lanes;
+        let portion = |lane| Portion::new(&self.program, cut(lane)..cut(lane + 1), settings.precision);
+        let seats: Vec<_> = (0..lanes).map(|lane| Seat::new(portion(lane), host, None)).collect();
+        let mut plan = Split::new(&self.program, &seats, settings).unwrap();
+        plan.lanes = lanes;
+        let starts = seats.iter().map(|Seat { portion, .. }| {
+            Start::host(|it| {
+                Cpu::new(portion.program.clone(), it, settings.precision, Crew::new(1, Isa::best())?)
+            })
+        });
         let source = source(Files::open(&self.files, plan.access()).unwrap());
-        let cpu = |loaded| {
-            Ok(Box::new(Cpu::new(self.program.clone(), loaded, settings.precision, 1, Isa::best())?) as _)
-        };
-        Engine::load(self.program.clone(), plan, source, cpu, &mut |_| {}).unwrap()
+        Engine::load(plan, source, starts.collect(), &mut |_| {}).unwrap()
     }
 
     pub fn engine(&self, settings: Settings) -> Engine {

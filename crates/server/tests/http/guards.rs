@@ -40,7 +40,8 @@ fn of_the_json_routes_only_health_and_version_need_no_key() {
     let server = locked();
     server.get("/health").json(200);
     server.get("/version").json(200);
-    for path in ["/status", "/metrics", "/v1/models", "/v1/models/x", "/nowhere", "/health/../metrics", CHAT] {
+    for path in ["/status", "/metrics", "/v1/models", "/v1/models/x", "/nowhere", "/health/../metrics", CHAT]
+    {
         let answer = server.get(path);
         assert_eq!(answer.json(401)["error"]["code"], "invalid_api_key");
         assert_eq!(answer.header("www-authenticate"), Some("Bearer"));

@@ -29,6 +29,12 @@ pub struct Adapter {
     pub model: String,
     /// The driver's name and version.
     pub driver: String,
+    /// Its maker's PCI id.
+    pub vendor: u32,
+    /// Like `0000:3b:00.0`, if the driver says.
+    pub pci_address: Option<String>,
+    /// The same in all instances and processes.
+    pub uuid: [u8; 16],
     /// See [`Kind`].
     pub kind: Kind,
     /// The bytes that it can have.
@@ -56,7 +62,7 @@ pub struct Adapter {
     pub(super) timestamp_bits: u32,
     pub(super) import_alignment: usize,
     /// Its multiprocessors or compute units, or a guess.
-    pub(crate) processors: usize,
+    pub processors: usize,
 }
 
 /// Every Vulkan device, by its ordinal.
@@ -103,6 +109,7 @@ impl Adapter {
         let mut import = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
         let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
         let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
+        let mut pci = vk::PhysicalDevicePCIBusInfoPropertiesEXT::default();
         let mut missing = vec!["Vulkan 1.3"];
         let family = |wanted, unwanted| {
             let suits = |it: &vk::QueueFamilyProperties| {
@@ -121,6 +128,9 @@ impl Adapter {
                 .push_next(&mut v13);
             if has(ash::ext::external_memory_host::NAME) {
                 all = all.push_next(&mut import);
+            }
+            if has(ash::ext::pci_bus_info::NAME) {
+                all = all.push_next(&mut pci);
             }
             if has(ash::nv::shader_sm_builtins::NAME) {
                 all = all.push_next(&mut nvidia);
@@ -155,6 +165,14 @@ impl Adapter {
             name: String::new(),
             model: text(basic.device_name_as_c_str()),
             driver: driver.map(text).join(" "),
+            vendor: basic.vendor_id,
+            pci_address: (recent && has(ash::ext::pci_bus_info::NAME)).then(|| {
+                format!(
+                    "{:04x}:{:02x}:{:02x}.{:x}",
+                    pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function
+                )
+            }),
+            uuid: v11.device_uuid,
             kind,
             total: 0,
             free: 0,

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use describe::Describer;
-use forebay_device::{Footprint, Precision, StateLayout, StepSize};
+use forebay_device::{Footprint, Precision, StateLayout, StepSize, UNAFFORDABLE};
 use forebay_program::{PAGE, Program, Rows, Value};
 use forebay_tasks::Sizes;
 pub use forebay_tasks::{ALIGNMENT, Cursor, Fused, Kinds, Light, Planes, Tasks, Work, rounds};
@@ -25,9 +25,6 @@ pub const MOST_DECODED: usize = 64;
 /// Estimates of what a driver takes for itself, its compiler and the command buffers.
 const DRIVER_VRAM: usize = 192 * MIB;
 const DRIVER_RAM: usize = 512 * MIB;
-
-/// More than any device has. Scratch that does not fit one allocation costs this, so that a shorter chunk is chosen.
-const UNAFFORDABLE: usize = 1 << 50;
 
 /// A program, prepared for one device.
 pub struct Schedule {

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use forebay_checkpoint::Checkpoint;
-use forebay_cpu::{Cpu, Isa};
+use forebay_cpu::{Cpu, Crew, Isa};
 use forebay_device::{Allotment, Precision};
-use forebay_engine::plan::{Card, Host, Plan, Settings};
-use forebay_engine::{Engine, Error, Feed, Logits, Sequence};
+use forebay_engine::plan::{Card, Host, Outputs, Plan, Settings, Split};
+use forebay_engine::{Engine, Error, Feed, Logits, Sequence, Start};
 use forebay_experts::{Access, Files, Source};
 use forebay_program::Program;
 use forebay_testbed::Case;
@@ -66,7 +66,7 @@ pub fn fitting(steps: &[Step], precision: Precision) -> Settings {
         sequences,
         snapshots: 0,
         sharing: None,
-        all_logits: true,
+        outputs: Outputs::All,
     }
 }
 
@@ -116,16 +116,17 @@ impl Rig {
     ) -> Result<Engine, Error> {
         let (schedule, adapter) =
             (Schedule::new(&self.gpu, self.program.clone(), settings.precision), self.gpu.adapter());
-        let (name, model, footprint) = (adapter.name.clone(), adapter.model.clone(), schedule.clone());
-        let card = Card { name, model, total: 4 * GIB, available: 4 * GIB, unified: false, footprint };
-        let plan =
+        let card = Card::discrete(&adapter.name, &adapter.model, 4 * GIB, schedule.clone());
+        let plan = Split::whole(
+            &self.program,
             Plan::accelerated(&self.program, Settings { cpu_share: Some(0.0), ..settings }, HOST, card)
-                .unwrap();
+                .unwrap(),
+        );
         let vulkan = |mut allotment| {
             alter(&mut allotment);
             Ok(Box::new(Vulkan::new(self.gpu.clone(), schedule, allotment, replay)?) as _)
         };
-        Engine::load_accelerated(self.program.clone(), plan, self.source.clone(), vulkan, &mut |_| {})
+        Engine::load(plan, self.source.clone(), vec![Start::Accelerator(Box::new(vulkan))], &mut |_| {})
     }
 
     /// Continues sequence `i` with endless random text `i`, and appends the logits to `out`.
@@ -167,12 +168,17 @@ impl Rig {
     /// What the processor gives, which is the scalar reference's bits.
     pub fn wanted(&self, steps: &[Step], precision: Precision) -> Vec<Vec<f32>> {
         let threads = share_of_cores();
-        let plan = Plan::new(&self.program, Settings { threads, ..fitting(steps, precision) }, HOST).unwrap();
+        let plan = Split::whole(
+            &self.program,
+            Plan::new(&self.program, Settings { threads, ..fitting(steps, precision) }, HOST).unwrap(),
+        );
         let cpu = |loaded| {
-            Ok(Box::new(Cpu::new(self.program.clone(), loaded, precision, threads, Isa::best())?) as _)
+            Ok(Box::new(Cpu::new(self.program.clone(), loaded, precision, Crew::new(threads, Isa::best())?)?)
+                as _)
         };
         self.play(
-            &mut Engine::load(self.program.clone(), plan, self.source.clone(), cpu, &mut |_| {}).unwrap(),
+            &mut Engine::load(plan, self.source.clone(), vec![Start::Host(Box::new(cpu))], &mut |_| {})
+                .unwrap(),
             steps,
         )
     }

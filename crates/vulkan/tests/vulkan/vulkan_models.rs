@@ -81,10 +81,11 @@ fn check_placements(rig: &Rig, long: usize, precision: Precision, placements: &[
         let mut engine = rig
             .on_gpu(Settings { vram_slots, slots, chunk: Some(chunk), ..fitting(&steps, precision) }, replay);
         if slots.is_none() {
-            engine.preload(&mut |_| {}).unwrap();
+            engine.preload(&|_| true, &mut |_| {}).unwrap();
         }
         rig.assert_same_bits(&rig.play(&mut engine, &steps).concat(), &want, (precision, placement));
-        let (traffic, settled) = (engine.traffic().unwrap(), engine.plan().vram.as_ref().unwrap().settled);
+        let (traffic, settled) =
+            (engine.traffic().unwrap(), engine.plan().stages[0].plan.vram.as_ref().unwrap().settled);
         assert!(traffic.cpu_experts == 0 && (settled || traffic.counts.misses > 0), "{placement:?}");
         assert!(settled || slots.is_some() || (traffic.pinned_bytes > 0) == rig.gpu.adapter().host_import);
     }
