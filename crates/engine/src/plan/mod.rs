@@ -77,7 +77,7 @@ pub struct Settings {
     pub outputs: Outputs,
 }
 
-/// See [`Settings::outputs`].
+/// See `Settings::outputs`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outputs {
     /// The last of each sequence.
