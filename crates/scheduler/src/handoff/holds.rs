@@ -11,7 +11,7 @@ use tokio::sync::oneshot::error::TryRecvError;
 use super::{Claim, Hold};
 use crate::Figure;
 
-/// Beyond either, the oldest is given up.
+/// Beyond either, one is given up.
 const MOST_STATES: usize = 256;
 const MOST_TOKENS: usize = 1 << 21;
 
@@ -54,11 +54,18 @@ impl Holds {
             && (self.held.len() == MOST_STATES
                 || tokens + self.held.iter().map(|held| held.tokens).sum::<usize>() > MOST_TOKENS)
         {
-            let oldest = self.held.iter().position(|held| held.pieces.is_none());
-            self.give_up(oldest.unwrap_or(0), "too many others are held");
+            let is_unclaimed = |held: &Held| held.pieces.is_none();
+            let index = self.overdue(is_unclaimed).or_else(|| self.held.iter().position(is_unclaimed));
+            self.give_up(index.unwrap_or(0), "too many others are held");
         }
         let now = Instant::now();
         self.held.push(Held { state, tokens, terms, pieces: None, since: now, touched: now });
+    }
+
+    /// The youngest of these whose grace is over. Workers fetch in order, so if the oldest went, a queue
+    /// that outlasts the grace would lose every state just before its turn.
+    fn overdue(&self, among: impl Fn(&Held) -> bool) -> Option<usize> {
+        self.held.iter().rposition(|held| among(held) && held.touched.elapsed() >= held.terms.grace)
     }
 
     fn give_up(&mut self, index: usize, reason: &str) {
@@ -121,8 +128,8 @@ impl Holds {
         {
             return Ok(true);
         }
-        let is_due = |it: &Held| is_urgent || it.touched.elapsed() >= it.terms.grace;
-        let due = self.held.iter().position(|held| is_in_the_way(held) && is_due(held));
+        let any = || self.held.iter().position(is_in_the_way).filter(|_| is_urgent);
+        let due = self.overdue(is_in_the_way).or_else(any);
         let reason = "another request needs its room; a larger --prefix-cache would keep it";
         Ok(due.map(|index| self.give_up(index, reason)).is_some())
     }

@@ -285,3 +285,12 @@ fn a_prompt_waits_for_the_room_of_state_that_is_in_its_grace() {
         assert_eq!(prefill.figure("handoffs_expired_total"), 0);
     });
 }
+
+#[test]
+fn the_state_that_will_be_fetched_last_is_given_up_first() {
+    let rig = Rig::new(Case::Qwen4ExpGguf);
+    rig.serve(settings(3, 0), None, |prefill| {
+        let offers = [0, 1, 2, 3, 4].map(|seed| hold_for(prefill, &random(seed, 9), NEVER, Duration::ZERO));
+        assert_eq!(offers.map(|offer| !offer.is_closed()), [true, true, false, false, true]);
+    });
+}
