@@ -96,7 +96,10 @@ class Benchmark:
         rounds = []
         with self.worker(self.cores) as prefill:
             # A worker's first hand-off also reads samples of the weights.
-            held(short)
+            [name] = held(short)[FIELD]["remote_ids"]
+            # While state is held, steps are kept short, and a slower prefill would flatter the hand-off.
+            with closing(prefill.request(f"/handoff/{name}/0")) as response:
+                response.read()
             start = time.perf_counter()
             held(long)
             computing = time.perf_counter() - start
