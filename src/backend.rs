@@ -4,6 +4,7 @@ mod auto;
 mod hardware;
 pub mod survey;
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -57,8 +58,22 @@ struct Choice {
     backends: Vec<Backend>,
 }
 
-fn lacks_vram(choice: &Result<Choice, Error>) -> bool {
-    matches!(choice, Err(Error::DoesNotFit(refusal)) if refusal.memory() == Memory::Vram)
+/// Whether other layers on the GPUs might do better.
+fn lacks_room(choice: &Result<Choice, Error>) -> bool {
+    match choice {
+        Ok(choice) => choice.plan.is_cramped(),
+        Err(error) => matches!(error, Error::DoesNotFit(refusal) if refusal.memory() == Memory::Vram),
+    }
+}
+
+/// The second, if it fits where the first does not, or is not cramped where the first is.
+fn better(first: Result<Choice, Error>, second: Result<Choice, Error>) -> Result<Choice, Error> {
+    let worth = |choice: &Result<Choice, Error>| choice.as_ref().ok().map(|it| !it.plan.is_cramped());
+    if worth(&second) > worth(&first) { second } else { first }
+}
+
+fn shares(members: &[Member]) -> Vec<f64> {
+    members.iter().map(|member| member.share).collect()
 }
 
 /// How many of the devices are this one.
@@ -77,6 +92,9 @@ impl Job<'_> {
             _ if devices.len() == 1 || !given.is_empty() => (*self, self.by_shares(&self.members()?)?),
             _ => (bare, bare.spread(&bare.members()?)?),
         };
+        if given.is_empty() && choice.map.len() < devices.len() {
+            log::warn!("a GPU has no room for a layer, so using {}", choice.plan.flags());
+        }
         let counts = |job: &Job| (job.settings.slots, job.settings.vram_slots);
         if counts(&job) != counts(self) {
             choice = Job { settings: self.settings, ..job }.on(choice.map)?;
@@ -127,41 +145,39 @@ impl Job<'_> {
         Ok(members)
     }
 
-    /// By shares, unless a GPU has no room for its own.
+    /// By shares, unless a GPU has too little room for its own.
     fn spread(&self, members: &[Member]) -> Result<Choice, Error> {
-        match self.by_shares(members) {
-            refused if lacks_vram(&refused) => self.by_room(members).or(refused),
-            choice => choice,
+        let mut choice = self.by_shares(members);
+        for from_end in [false, true] {
+            if lacks_room(&choice) {
+                choice = better(choice, self.by_room(members, from_end));
+            }
         }
+        choice
     }
 
     fn by_shares(&self, members: &[Member]) -> Result<Choice, Error> {
-        self.deal(members, |_, layers| Ok(layers.len()))
+        let Ok(dealt) =
+            plan::deal(self.program.layers.len(), &shares(members), |_, due| Ok::<_, Infallible>(due.len()));
+        self.on(members.iter().cloned().zip(dealt).collect())
     }
 
-    /// Each GPU passes on to the next device the layers that it has no room for.
-    fn by_room(&self, members: &[Member]) -> Result<Choice, Error> {
-        self.deal(members, |member, Range { start, end }| {
-            let parts = namings(&member.hardware, members);
-            let (mut low, mut high) = (start, end);
+    /// Each GPU passes on the layers that it has no room for: to the next device, or to the one before.
+    fn by_room(&self, members: &[Member], from_end: bool) -> Result<Choice, Error> {
+        let (layers, memory) = (self.program.layers.len(), forebay_host::Memory::detect());
+        let real = |it: Range<usize>| if from_end { layers - it.end..layers - it.start } else { it };
+        let members = if from_end { members.iter().rev().cloned().collect() } else { members.to_vec() };
+        let dealt = plan::deal(layers, &shares(&members), |index, Range { start, end }| {
+            let (parts, mut low, mut high) = (namings(&members[index].hardware, &members), start, end);
             while low < high {
                 let middle = high - (high - low) / 2;
-                let (seat, _) = self.seat(member, start..middle, parts, forebay_host::Memory::detect())?;
+                let (seat, _) = self.seat(&members[index], real(start..middle), parts, memory)?;
                 let is_roomy = seat.is_roomy(self.settings, parts).map_err(Error::plan)?;
                 if is_roomy { low = middle } else { high = middle - 1 }
             }
-            Ok(low - start)
-        })
-    }
-
-    fn deal(
-        &self,
-        members: &[Member],
-        takes: impl Fn(&Member, Range<usize>) -> Result<usize, Error>,
-    ) -> Result<Choice, Error> {
-        let shares: Vec<_> = members.iter().map(|member| member.share).collect();
-        let dealt = plan::deal(self.program.layers.len(), &shares, |index, due| takes(&members[index], due))?;
-        self.on(members.iter().cloned().zip(dealt).filter(|(_, layers)| !layers.is_empty()).collect())
+            Ok::<_, Error>(low - start)
+        })?;
+        self.on(members.into_iter().zip(dealt.into_iter().map(real)).collect())
     }
 
     fn seat(
@@ -178,7 +194,9 @@ impl Job<'_> {
         Ok((seat, backend))
     }
 
-    fn on(&self, map: Vec<(Member, Range<usize>)>) -> Result<Choice, Error> {
+    fn on(&self, mut map: Vec<(Member, Range<usize>)>) -> Result<Choice, Error> {
+        map.retain(|(_, layers)| !layers.is_empty());
+        map.sort_by_key(|(_, layers)| layers.start);
         let memory = forebay_host::Memory::detect();
         let seats = map.iter().map(|(member, layers)| {
             self.seat(member, layers.clone(), namings(&member.hardware, map.iter().map(|it| &it.0)), memory)

@@ -5,11 +5,11 @@ use std::sync::{Arc, Once};
 
 use bytesize::ByteSize;
 use forebay_cuda::{Gpu, Unavailable};
-use forebay_engine::plan::Memory;
+use forebay_engine::plan::{Memory, Plan};
 use forebay_vulkan::{Adapter, Kind};
 
 use super::hardware::{Hardware, identity};
-use super::{Choice, Job, MOST_GPUS, Member, lacks_vram};
+use super::{Choice, Job, MOST_GPUS, Member, better, lacks_room};
 use crate::{Device, Error};
 
 /// Its cards are left to CUDA, which is faster, and which `CUDA_VISIBLE_DEVICES` can hide them from.
@@ -87,7 +87,11 @@ impl Candidates {
         let ordinals = self.vulkan.get_or_insert_with(|| {
             let adapters = forebay_vulkan::adapters().unwrap_or_default();
             self.started |= !adapters.is_empty();
-            worth_using(&adapters, !self.found).into_iter()
+            let ordinals = worth_using(&adapters, !self.found);
+            if ordinals.is_empty() && !adapters.is_empty() {
+                self.reason += "; auto takes none of the Vulkan devices that `forebay devices` lists";
+            }
+            ordinals.into_iter()
         });
         let device = Device::Vulkan(ordinals.next()?);
         Some(Hardware::open(device).map(|hardware| (device, hardware)).map_err(|fault| fault.to_string()))
@@ -163,21 +167,35 @@ impl Job<'_> {
         }
         let all = std::iter::once(best).chain(others).take(self.program.layers.len()).collect();
         let Ok(mut gpus) = self.weigh(all) else { return (name, alone) };
-        if gpus.len() > 1
-            && let Ok(choice) = self.spread(&gpus)
-        {
-            return (name, Ok(choice));
+        // The last has the output head, and the layers that the others pass on.
+        gpus.reverse();
+        // All share one context and chunk, so a small GPU can cost more than its cache gives.
+        let (context, chunk) = alone.as_ref().map_or((0, 0), |it| (it.plan.context, it.plan.chunk));
+        let is_gain = |Choice { plan, .. }: &Choice| {
+            !plan.is_cramped()
+                && 2 * plan.context >= context
+                && (2 * plan.chunk >= chunk || plan.plans().all(Plan::is_resident))
+        };
+        let mut fallback = alone;
+        for weakest in 0..gpus.len() - 1 {
+            match self.spread(&gpus[weakest..]) {
+                Ok(choice) if is_gain(&choice) => return (name, Ok(choice)),
+                choice => fallback = better(fallback, choice),
+            }
         }
-        gpus.push(cpu(0.0));
-        if lacks_vram(&alone)
-            && let Ok(choice) = self.by_room(&gpus)
-            && choice.plan.plans().any(|plan| plan.card().is_some())
-        {
-            let flags = choice.plan.flags();
-            announce(&format!("the weights that every token uses do not fit in VRAM, so using {flags}"));
-            return (name, Ok(choice));
+        if lacks_room(&fallback) {
+            gpus.push(cpu(0.0));
+            let has_gpu = |choice: &Choice| choice.plan.plans().any(|plan| plan.card().is_some());
+            if let Some(choice) = self.by_room(&gpus, false).ok().filter(has_gpu) {
+                fallback = better(fallback, Ok(choice));
+            }
         }
-        (name, alone)
+        if let Some(choice) =
+            fallback.as_ref().ok().filter(|it| it.plan.plans().any(|plan| plan.card().is_none()))
+        {
+            announce(&format!("there is too little VRAM for all layers, so using {}", choice.plan.flags()));
+        }
+        (name, fallback)
     }
 }
 

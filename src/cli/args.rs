@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 
 use crate::verify::{DEFAULT_TOKENS, LEAST_TOKENS};
 use crate::{Device, Options, Precision, Split};
@@ -91,16 +91,18 @@ pub struct Common {
     index_topk: Option<NonZeroUsize>,
     /// Where to compute: auto, cpu, cuda:N or vulkan:N. Several, as in cuda:0,vulkan:1,cpu, split the layers
     #[arg(long, default_value = "auto", value_parser = device, value_delimiter = ',', help_heading = "Engine")]
+    #[arg(action = ArgAction::Set)]
     device: Vec<Device>,
     /// Each device's share of the layers, as in 3,2,1 [default: in proportion to their memory]
     #[arg(long, value_name = "SHARES", value_parser = number, value_delimiter = ',', help_heading = "Engine")]
-    #[arg(allow_hyphen_values = true)]
+    #[arg(action = ArgAction::Set, allow_hyphen_values = true)]
     split: Vec<f64>,
     /// Write statistics to FILE at exit, as JSON
     #[arg(long, value_name = "FILE", help_heading = "Engine")]
     pub stats: Option<PathBuf>,
     /// Memory for everything on a GPU, such as 8GiB, or a size for each, as in 20GiB,7GiB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = size, value_delimiter = ',', help_heading = "GPU")]
+    #[arg(action = ArgAction::Set)]
     vram: Vec<u64>,
     /// Keep at most N experts on each GPU
     #[arg(long, value_name = "N", value_parser = count, help_heading = "GPU")]

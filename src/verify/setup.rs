@@ -25,9 +25,15 @@ impl Gpu {
     /// The options with the whole model on this GPU.
     pub fn alone(&self, options: &Options) -> Options {
         let (device, vram) = (self.device, self.vram.map(|bytes| bytes as u64));
-        let cpu_share = options.cpu_share.filter(|_| matches!(device, Device::Cuda(_)));
+        let cpu_share = cpu_share(options, &[device]);
         Options { device, split: Split::default(), vram, cpu_share, ..options.clone() }
     }
+}
+
+/// Only CUDA can share its misses.
+fn cpu_share(options: &Options, devices: &[Device]) -> Option<f64> {
+    let shares = devices.iter().any(|device| matches!(device, Device::Cuda(_)));
+    options.cpu_share.map(|share| if shares { share } else { 0.0 })
 }
 
 /// The options for a program that has only the first layers of the one that they were chosen for.
@@ -87,7 +93,7 @@ impl Setup {
     pub fn choose(lab: &mut Lab, options: &mut Options) -> Result<Self, Error> {
         let resident = || bytes(forebay_host::peak_resident().unwrap_or(0));
         let (before, plan) = (resident(), lab.plan(options, 1, None)?);
-        let (split, cpu_share) = (plan.backends.map.clone(), options.cpu_share);
+        let split = plan.backends.map.clone();
         lab.gpus = Self::of(&plan).gpus;
         drop(plan);
         if lab.gpus.is_empty() {
@@ -97,8 +103,7 @@ impl Setup {
             }
             *options = options.on_cpu();
         }
-        let cpu_share =
-            cpu_share.filter(|_| lab.gpus.iter().any(|gpu| matches!(gpu.device, Device::Cuda(_))));
+        let cpu_share = cpu_share(options, &split.devices);
         *options = Options { device: Device::Auto, split, cpu_share, ..options.clone() };
         Ok(Self::of(&lab.plan(options, 1, None)?))
     }

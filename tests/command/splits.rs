@@ -1,6 +1,6 @@
 //! `--device` with several devices, and what `auto` makes of several GPUs or of too small a one.
 
-use forebay_testbed::Case;
+use forebay_testbed::{Case, shared};
 use serde_json::Value;
 
 use crate::{Outcome, Place, finish};
@@ -45,11 +45,9 @@ fn a_split_has_the_bits_of_one_device_and_statistics_for_each() {
 #[test]
 fn the_plan_gives_the_flags_that_repeat_its_map() {
     let place = Place::new(Case::DeepseekV4);
-    for flags in [
-        "--device cpu,cpu",
-        "--device cpu --device cpu,cpu --split 0.7,0,0.1",
-        "--device cpu,cpu --split 0,1",
-    ] {
+    for flags in
+        ["--device cpu,cpu", "--device cpu,cpu,cpu --split 0.7,0,0.1", "--device cpu,cpu --split 0,1"]
+    {
         let again = place.plan(flags)["flags"].as_str().unwrap().to_owned();
         assert_eq!(place.plan(&format!("{again} --ram-slots 2"))["flags"], again);
         let text = place.succeed(&format!("plan {flags}")).stdout;
@@ -64,6 +62,7 @@ fn bad_splits_are_refused() {
     for (flags, words) in [
         ("--split 1,1", &["--device cuda:0,cpu"][..]),
         ("--device auto,cpu", &["by name"]),
+        ("--device cpu --device cpu", &["multiple times"]),
         ("--device cpu,", &["cuda:0"]),
         ("--device cpu,cpu --split 1", &["one for each"]),
         ("--device cpu,cpu --split 1,x", &["3,2,1"]),
@@ -101,31 +100,56 @@ fn gpu_named_twice_or_beside_the_cpu_gives_its_own_bits() {
 fn emulated_auto_takes_more_devices_as_vram_runs_short() {
     let place = Place::new(Case::DeepseekV2);
     let bench = |gpus: usize, flags: &str| {
-        let mut command = place.command(&format!("{BENCH} --ram 2GiB {flags}"));
+        let mut command = place.command(&format!("{BENCH} --ram 2GiB --chunk 8 {flags}"));
         let outcome = finish(command.env("FOREBAY_CUDA_EMULATOR", format!("gpus={gpus}")), true);
         (json(&outcome), outcome.stderr)
     };
-    let vram = place.plan("--device cuda:0 --context 45 --chunk 135")["vram"].take();
+    let vram = place.plan("--device cuda:0 --context 45 --chunk 8")["vram"].take();
     let [overhead, weights] = ["overhead", "weights"].map(|it| vram["bytes"][it].as_u64().unwrap());
     let (want, _) = bench(2, "");
     let some_experts = format!("--vram {}", overhead + 2 * weights);
     let no_weights = format!("--vram {}", overhead + weights);
     for (gpus, flags, devices, warning) in [
-        (2, "--vram-slots 1", "cuda:0", ""),
-        (1, &some_experts, "cuda:0", ""),
-        (2, &some_experts, "cuda:0,cuda:1", ""),
-        (1, &no_weights, "cuda:0,cpu", "do not fit in VRAM"),
-        (1, &format!("{no_weights} --vram-slots 1 --ram-slots 2"), "cuda:0,cpu", "do not fit in VRAM"),
-        (1, "--vram 100MiB", "cpu", "using the CPU"),
+        (2, "--vram-slots 1", "cuda:0", None),
+        (1, &some_experts, "cuda:0", None),
+        (2, &some_experts, "cuda:1,cuda:0", None),
+        (1, &no_weights, "cuda:0,cpu", Some("too little VRAM")),
+        (1, &format!("{no_weights} --vram-slots 1 --ram-slots 2"), "cuda:0,cpu", Some("too little VRAM")),
+        (1, "--vram 100MiB", "cpu", Some("using the CPU")),
     ] {
         let (got, stderr) = bench(gpus, flags);
         assert_eq!(
-            (&got["device"], stderr.is_empty()),
-            (&devices.into(), warning.is_empty()),
+            (&got["device"], stderr.contains("warning")),
+            (&devices.into(), warning.is_some()),
             "{flags}: {stderr}"
         );
-        assert!(stderr.contains(warning) && got["runs"][0]["logits_hash"] == want["runs"][0]["logits_hash"]);
+        assert!(stderr.contains(warning.unwrap_or("")), "{stderr}");
+        assert_eq!(got["runs"][0]["logits_hash"], want["runs"][0]["logits_hash"]);
     }
+}
+
+#[test]
+#[ignore = "needs the emulator and the shared test data"]
+fn emulated_plans_of_v4_on_small_cards_are_usable() {
+    let place = Place::with(&shared("models/DeepSeek-V4-Flash"));
+    let plan = |gpus: usize, flags: &str, success| {
+        let mut command = place.command(&format!("plan --json --ram 6GiB {flags}"));
+        finish(command.env("FOREBAY_CUDA_EMULATOR", format!("gpus={gpus},memory={}", 24_u64 << 30)), success)
+    };
+    for (gpus, flags, devices) in [
+        (1, "--vram 23GiB", "cuda:0"),
+        (1, "--vram 7800MiB", "cuda:0,cpu"),
+        (2, "--vram 12GiB", "cuda:1,cuda:0"),
+        (2, "--device cuda:0,cuda:1 --vram 23GiB,1200MiB", "cuda:0"),
+    ] {
+        let got = json(&plan(gpus, flags, true));
+        assert!(got["device"] == devices && got["context"].as_u64() >= Some(8192), "{flags}: {got:#}");
+        assert!(got["chunk"].as_u64() >= Some(256), "{flags}: {got:#}");
+    }
+    // The sizes in a remedy would give other shares, so it repeats the map.
+    let refusal = plan(2, "--device cuda:0,cuda:1 --vram 3GiB", false).stderr;
+    let remedy = refusal.split_once("It would fit with ").unwrap().1.split(", or ").next().unwrap();
+    plan(2, &remedy.trim_end().trim_end_matches('.').replace(" and ", " "), true);
 }
 
 /// Right in `exact`, and the same bits from one map of layers however it is run.

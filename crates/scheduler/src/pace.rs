@@ -21,6 +21,8 @@ const TRANSFERS_BESIDE_STREAMS: Duration = Duration::from_millis(50);
 pub struct Pace {
     chunk: usize,
     least: usize,
+    lanes: usize,
+    /// How many steps of the engine's keep all devices busy.
     rounds: usize,
     /// Whether prefill stops at the end of each page, for a snapshot.
     by_page: bool,
@@ -32,10 +34,11 @@ pub struct Pace {
 impl Pace {
     pub fn new(plan: &Split, needs_snapshots: bool) -> Self {
         // The engine cuts what is one step here into enough to keep several devices busy.
-        let (chunk, least) = (plan.chunk * plan.steps_a_run(), plan.least_rows() * plan.lanes);
+        let (chunk, least) = (plan.chunk, plan.least_rows() * plan.lanes);
         let (rounds, by_page) = (plan.steps_a_run(), needs_snapshots && least <= PAGE);
         let (streams_only_until, last_step) = (Instant::now(), Duration::ZERO);
-        Self { chunk, least, rounds, by_page, seconds_a_row: None, streams_only_until, last_step }
+        let lanes = plan.lanes;
+        Self { chunk, least, lanes, rounds, by_page, seconds_a_row: None, streams_only_until, last_step }
     }
 
     /// The tokens that each of these may choose in a step with these counts. Streams go on for several if they
@@ -76,9 +79,10 @@ impl Pace {
         if prompts.is_empty() || !streams.is_empty() && Instant::now() < self.streams_only_until {
             return counts;
         }
-        let time = if streams.is_empty() && !hands_off { ALONE } else { BESIDE_STREAMS };
+        let alone = streams.is_empty() && !hands_off;
+        let (time, chunks) = if alone { (ALONE, self.rounds) } else { (BESIDE_STREAMS, self.lanes) };
         let timely = self.seconds_a_row.map_or(PAGE, |seconds| (time.as_secs_f64() / seconds) as usize);
-        let mut rows = timely.max(self.least).min(self.chunk.saturating_sub(streams.len()).max(1));
+        let mut rows = timely.max(self.least).min((chunks * self.chunk).saturating_sub(streams.len()).max(1));
 
         // A prompt that half the step can take to its next stop goes first. The others go by age.
         let mut half = rows / 2;

@@ -88,7 +88,7 @@ fn sixty_four_clients_on_v4() {
 
 #[test]
 fn sixty_four_clients_on_qwen_in_two_stages() {
-    check(Case::Qwen4ExpGguf, "--device cpu", "--device cpu --chunk 100");
+    check(Case::Qwen4ExpGguf, "--device cpu,cpu", "--chunk 100");
 }
 
 #[test]

@@ -298,7 +298,7 @@ impl<'a> CardCosts<'a> {
         let mut short: Vec<_> = all.into_iter().filter(|(raise, limit, _)| raise.needed > *limit).collect();
         let raises = short.iter().map(|(raise, ..)| raise.clone()).collect();
         let (_, budget, items) = short.swap_remove(0);
-        DoesNotFit::with(raises, budget, items, settings, &|other| {
+        DoesNotFit::with(raises, None, budget, items, settings, &|other| {
             self.fits(other, costs.least_context(other))
         })
     }

@@ -199,7 +199,9 @@ impl Settings {
     }
 
     fn least_context(&self, program: &Program) -> usize {
-        self.context.unwrap_or(PAGE.min(program.max_context))
+        // A chunk that was asked for is not to be cut by a context that was not.
+        let for_chunk = self.chunk.map_or(1, |chunk| chunk.div_ceil(self.sequences)).min(DEFAULT_CONTEXT);
+        self.context.unwrap_or(for_chunk.next_multiple_of(PAGE).min(program.max_context))
     }
 
     fn check_context(&self, program: &Program) -> Result<(), Error> {
@@ -345,6 +347,13 @@ impl Plan {
     /// Whether one cache can hold every expert.
     pub fn holds_all_experts(&self) -> bool {
         self.slots == self.experts || self.vram.as_ref().is_some_and(|vram| vram.settled)
+    }
+
+    /// Whether every expert is where it is computed, even in a full chunk.
+    pub fn is_resident(&self) -> bool {
+        self.vram
+            .as_ref()
+            .map_or(self.slots == self.experts && self.most_borrowed() == 0, |vram| vram.settled)
     }
 
     /// As `--device` spells it.

@@ -4,6 +4,7 @@
 use forebay_program::Program;
 
 use super::accelerated::{Bytes, TRANSIT_SLOTS, vram_budget};
+use super::split::flags;
 use super::{DoesNotFit, Error, Item, Memory, Outputs, Plan, Raise, Seat, Settings, Sharing, budget};
 
 /// More than any seat has a use for.
@@ -34,13 +35,14 @@ fn share_out(total: usize, least: &[usize], weights: &[usize]) -> Vec<usize> {
 }
 
 /// The RAM with which a plan would have no expert on disk, and the most that it has a use for.
-fn wants(plan: &Plan) -> [usize; 2] {
+fn wants(plan: &Plan, limits: &Bytes) -> [usize; 2] {
     let most = |flag: Option<usize>| plan.experts.min(flag.unwrap_or(usize::MAX));
     let borrowed = plan.most_borrowed();
     match &plan.vram {
         Some(vram) if vram.settled => [plan.peak(); 2],
         Some(vram) if vram.card.unified => {
-            [plan.peak() + (most(plan.settings.vram_slots) + borrowed - vram.slots) * vram.slot_bytes; 2]
+            let lacking = (most(plan.settings.vram_slots) + borrowed - vram.slots) * vram.slot_bytes;
+            [plan.peak() + lacking.min(limits.vram - vram.peak()); 2]
         }
         _ => {
             let (most, beside) = (most(plan.settings.slots), plan.peak() - plan.slots * plan.slot_bytes);
@@ -132,6 +134,22 @@ impl<'a> Purse<'a> {
         (0..).zip(limits).map(|(index, limits)| self.plan(index, settings, limits)).collect()
     }
 
+    /// The shortest that any seat would choose. Those with all their experts at hand merely have no use for a longer
+    /// one, so they follow the others as far as their spare memory allows.
+    fn chunk(&self, settings: Settings, limits: &[Bytes]) -> Result<usize, Error> {
+        let plans = self.plan_all(settings, limits.to_vec())?;
+        let least = plans.iter().map(|plan| plan.chunk).fold(usize::MAX, usize::min);
+        let wanted = plans.iter().filter(|plan| !plan.is_resident()).map(|plan| plan.chunk).min();
+        let harmless = |&chunk: &usize| {
+            let others = self.plan_all(Settings { chunk: Some(chunk), ..settings }, limits.to_vec());
+            others.is_ok_and(|others| {
+                plans.iter().zip(others).all(|(plan, it)| it.is_resident() || !plan.is_resident())
+            })
+        };
+        let halved = std::iter::successors(wanted, |chunk| Some(chunk / 2));
+        Ok(halved.take_while(|&chunk| chunk > least).find(harmless).unwrap_or(least))
+    }
+
     /// A plan for each seat, all with the same context and chunk.
     pub fn plans(&self) -> Result<Vec<Plan>, Error> {
         for (index, Seat { portion, card, .. }) in self.seats.iter().enumerate() {
@@ -145,10 +163,11 @@ impl<'a> Purse<'a> {
         }
         let mut settings = self.settings;
         settings.context = self.plan_all(settings, limits.clone())?.iter().map(|plan| plan.context).min();
-        settings.chunk = self.plan_all(settings, limits.clone())?.iter().map(|plan| plan.chunk).min();
+        settings.chunk = Some(self.chunk(settings, &limits)?);
 
         // RAM goes first to experts that would otherwise be on disk, and then to copies of those in VRAM.
-        let wanted: Vec<_> = self.plan_all(settings, limits.clone())?.iter().map(wants).collect();
+        let plans = self.plan_all(settings, limits.clone())?;
+        let wanted: Vec<_> = plans.iter().zip(&limits).map(|(plan, limits)| wants(plan, limits)).collect();
         let mut ram: Vec<_> = self.least(settings).iter().map(|it| it.ram).collect();
         for level in 0..2 {
             let more: Vec<_> =
@@ -194,7 +213,8 @@ impl<'a> Purse<'a> {
         let raises = short.iter().map(|(raise, ..)| raise.clone()).collect();
         let (_, budget, items) = short.swap_remove(0);
         let fits = |settings: &Settings| self.fits(&self.least(*settings));
-        let mut refusal = DoesNotFit::with(raises, budget, items, &self.settings, &fits);
+        let map = flags(self.seats.iter().map(|seat| (&*seat.portion, seat.card.as_ref())));
+        let mut refusal = DoesNotFit::with(raises, Some(map), budget, items, &self.settings, &fits);
         if let Some(index) = cramped {
             refusal.add_note(format!("These are {}. --split can give it fewer.", place(&self.seats[index])));
         }

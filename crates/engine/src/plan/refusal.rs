@@ -117,8 +117,8 @@ pub struct Raise {
 /// A change that makes a model fit. It prints as flags.
 #[derive(Clone, Debug)]
 pub enum Remedy {
-    /// Larger budgets.
-    Raise(Vec<Raise>),
+    /// Larger budgets. Those also weigh the devices of a split, so it has the flags that keep its map of layers.
+    Raise(Vec<Raise>, Option<String>),
     /// A shorter context.
     Context(usize),
     /// A shorter chunk.
@@ -222,9 +222,9 @@ impl fmt::Display for Raise {
 impl fmt::Display for Remedy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Raise(all) => {
-                f.write_str(&all.iter().map(Raise::to_string).collect::<Vec<_>>().join(" and "))
-            }
+            Self::Raise(all, map) => f.write_str(
+                &all.iter().map(Raise::to_string).chain(map.clone()).collect::<Vec<_>>().join(" and "),
+            ),
             Self::Context(context) => write!(f, "--context {context}"),
             Self::Chunk(chunk) => write!(f, "--chunk {chunk}"),
             Self::Batch(sequences) => write!(f, "--batch {sequences}"),
@@ -239,7 +239,7 @@ impl Remedy {
     /// The settings after it. They have room for one size of VRAM, which is that of the first GPU that is short.
     pub fn apply(&self, mut settings: Settings) -> Settings {
         match *self {
-            Self::Raise(ref all) => {
+            Self::Raise(ref all, _) => {
                 for raise in all {
                     *match raise.memory {
                         Memory::Ram => &mut settings.ram,
@@ -274,12 +274,13 @@ impl DoesNotFit {
         ]);
         items.extend(Item::prefixes(settings));
         let fits = |settings: &Settings| costs.least(settings, costs.least_context(settings)) <= budget;
-        Self::with(vec![Raise::ram(needed, &costs.host)], budget, items, settings, &fits)
+        Self::with(vec![Raise::ram(needed, &costs.host)], None, budget, items, settings, &fits)
     }
 
     /// The budget and the items are those of the first memory that is `short`.
     pub(super) fn with(
         short: Vec<Raise>,
+        map: Option<String>,
         budget: usize,
         items: Vec<Item>,
         settings: &Settings,
@@ -291,7 +292,7 @@ impl DoesNotFit {
             largest(from?, |value| works(&remedy(value))).map(remedy)
         };
         let changes = [
-            Some(Remedy::Raise(short)),
+            Some(Remedy::Raise(short, map)),
             lower(settings.context, Remedy::Context),
             lower(settings.chunk, Remedy::Chunk),
             lower(Some(settings.sequences), Remedy::Batch),
@@ -313,7 +314,7 @@ impl DoesNotFit {
 
     /// Of the first memory that is short.
     pub(super) fn shortfall(&self) -> Raise {
-        let Remedy::Raise(all) = &self.changes[0] else { unreachable!("raising comes first") };
+        let Remedy::Raise(all, _) = &self.changes[0] else { unreachable!("raising comes first") };
         all[0].clone()
     }
 

@@ -19,6 +19,10 @@ const LEAST_ROWS: usize = 128;
 /// Devices idle while the first and the last step of a run pass the others. This many for each make that a fifth.
 const STEPS_A_LANE: usize = 4;
 
+/// See [`Split::is_cramped`].
+const DECENT_CONTEXT: usize = 8192;
+const DECENT_CHUNK: usize = 256;
+
 /// One device's layers, and their plan.
 #[derive(Clone, Debug)]
 pub struct StagePlan {
@@ -50,6 +54,14 @@ pub struct Split {
     pub state: StateSize,
     /// What was asked for.
     pub settings: Settings,
+}
+
+pub(super) fn flags<'a>(map: impl Iterator<Item = (&'a Portion, Option<&'a Card>)>) -> String {
+    let words =
+        map.map(|(portion, card)| (card.map_or("cpu", |it| &it.name), portion.layers.len().to_string()));
+    let (names, counts): (Vec<_>, Vec<_>) = words.unzip();
+    let split = if counts.len() > 1 { format!(" --split {}", counts.join(",")) } else { String::new() };
+    format!("--device {}{split}", names.join(","))
 }
 
 fn mention_set_aside(mut error: Error, seats: &[Seat]) -> Error {
@@ -115,9 +127,15 @@ impl Split {
 
     /// The flags that give the same layers to the same devices.
     pub fn flags(&self) -> String {
-        let counts: Vec<_> = self.stages.iter().map(|stage| stage.portion.layers.len().to_string()).collect();
-        let split = if counts.len() > 1 { format!(" --split {}", counts.join(",")) } else { String::new() };
-        format!("--device {}{split}", self.device_names())
+        flags(self.stages.iter().map(|stage| (&*stage.portion, stage.plan.card())))
+    }
+
+    /// Whether want of memory has left it a context or a chunk that would be a hardship.
+    pub fn is_cramped(&self) -> bool {
+        let Self { settings, context, chunk, sequences, .. } = *self;
+        let streams = !self.plans().all(Plan::is_resident);
+        settings.context.is_none() && context < DECENT_CONTEXT.min(self.program.max_context)
+            || settings.chunk.is_none() && streams && chunk < DECENT_CHUNK.min(context * sequences)
     }
 
     /// How to read the checkpoint.

@@ -52,6 +52,7 @@ fn mend(remedy: &str, seats: &mut [Seat], settings: &mut Settings) {
             "--context" => settings.context = numbers.next(),
             "--chunk" => settings.chunk = numbers.next(),
             "--batch" => settings.sequences = numbers.next().unwrap(),
+            "--device" => assert_eq!(words[3].split(',').count(), seats.len()),
             other => panic!("{other}"),
         }
     }
@@ -196,4 +197,42 @@ fn what_the_process_keeps_is_paid_for_once() {
         number(&serde_json::to_value(Report::new(&split)).unwrap(), "/peak_bytes")
     };
     assert_eq!(needed(GIB) - needed(0), 2 * GIB);
+}
+
+#[test]
+fn a_stage_with_all_its_experts_takes_the_chunk_of_one_that_streams() {
+    let rig = Rig::new(Case::DeepseekV4);
+    let chunk = |vram_slots| {
+        let settings = Settings { vram_slots, sequences: 8, ..OPEN };
+        Split::new(&rig.program, &rig.seats("ca", Precision::Fast), settings).unwrap().chunk
+    };
+    assert_eq!([chunk(None), chunk(Some(9))], [512, 8192]);
+}
+
+#[test]
+fn a_chunk_that_was_asked_for_is_kept_or_refused() {
+    let rig = Rig::new(Case::DeepseekV4);
+    for devices in ["c", "a", "ca"] {
+        let outcomes = (0..60).map(|step| {
+            let [ram, vram] = [devices.len() * (25 + step), 3 + step].map(|mib| Some(mib << 20));
+            let settings = Settings { ram, vram, chunk: Some(1000), ..OPEN };
+            Split::new(&rig.program, &rig.seats(devices, Precision::Fast), settings).ok().map(|it| it.chunk)
+        });
+        let mut outcomes: Vec<_> = outcomes.collect();
+        outcomes.dedup();
+        assert_eq!(outcomes, [None, Some(1000)], "{devices}");
+    }
+}
+
+#[test]
+fn an_integrated_gpu_leaves_the_ram_that_it_may_not_use() {
+    let rig = Rig::new(Case::DeepseekV4);
+    let mut seats = rig.seats("uc", Precision::Fast);
+    let plan = |seats: &[Seat], ram| Split::new(&rig.program, seats, Settings { ram, ..PLAIN }).unwrap();
+    let peak = |split: &Split, pointer| number(&serde_json::to_value(Report::new(split)).unwrap(), pointer);
+    let ample = plan(&seats, None);
+    let vram = ample.stages[0].plan.vram.as_ref().unwrap();
+    seats[0].vram = Some(peak(&ample, "/vram/peak_bytes") - vram.slots / 2 * vram.slot_bytes);
+    let needed = peak(&plan(&seats, None), "/peak_bytes");
+    assert!(plan(&seats, Some(needed + (32 << 10))).stages[1].plan.is_resident());
 }

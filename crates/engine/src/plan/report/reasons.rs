@@ -20,14 +20,12 @@ pub fn common(split: &Split) -> Vec<String> {
     let chunk = match settings.chunk {
         Some(_) => "The chunk is what --chunk says, within the context.",
         None if split.stages.len() > 1 => {
-            "The chunk is the shortest that any device would choose. --chunk sets it."
+            "The chunk is as long as all devices have room and use for. --chunk sets it."
         }
         None if split.plans().any(|plan| plan.vram.as_ref().is_some_and(|vram| !vram.settled)) => {
             "The chunk is as long as memory allows, since each one uploads nearly every miss. --chunk sets it."
         }
-        None if split.plans().all(|plan| plan.holds_all_experts() && plan.most_borrowed() == 0) => {
-            "A longer chunk would save no reads."
-        }
+        None if split.plans().all(Plan::is_resident) => "A longer chunk would save no reads.",
         None => "The chunk is long, since each one reads nearly every expert. --chunk sets it.",
     };
     let mut reasons = vec![budget, context, chunk];
