@@ -182,7 +182,7 @@ impl<'a> Scheduler<'a> {
             let unread = running.unread();
             match self.prefixes.reserve(self.engine.device(), &mut running.sequence, unread) {
                 Ok(()) => index += 1,
-                Err(forebay_state::Error::Exhausted) if self.displace_hold(true)? => {}
+                Err(forebay_state::Error::Exhausted) if self.displace_hold(None)? => {}
                 Err(forebay_state::Error::Exhausted) if let Some(task) = self.arrivals.displace() => {
                     self.inbox.put_back(task);
                 }
@@ -257,7 +257,7 @@ impl<'a> Scheduler<'a> {
                 let headroom = if task.started { self.running.len() } else { 0 };
                 self.prefixes.resume(self.engine.device(), &task.tokens, headroom)?.map(Entry::Resumed)
             };
-            if entry.is_some() || !self.displace_hold(false)? {
+            if entry.is_some() || !self.displace_hold(Some(task))? {
                 return Ok(entry);
             }
         }

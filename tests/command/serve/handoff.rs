@@ -252,3 +252,21 @@ fn state_is_given_out_once_for_the_api_key_until_it_expires() {
     assert!(brief.stop().contains("no worker fetched it within --hold-time"));
     assert!(!source.stop().contains(handed[FIELD]["remote_ids"][0].as_str().unwrap()));
 }
+
+#[test]
+fn a_request_with_more_prompts_than_room_does_not_wait_for_itself() {
+    let place = Place::new(Case::DeepseekV4Gguf);
+    // Its layers are split otherwise, which state does not show.
+    let first = Server::new(
+        &place,
+        "--device cpu,cpu --parallel 2 --prefix-cache 0 --peer-timeout 600 --hold-time 600",
+    );
+    let second = Server::new(&place, &format!("{FLAGS} --peer {}", first.url));
+    let prompts: Vec<_> = (0..5).map(|seed| words(&mut fastrand::Rng::with_seed(seed), 20)).collect();
+    let texts = json!({ "prompt": prompts, "seed": 1, "logprobs": 1, "max_tokens": 4 });
+    let started = Instant::now();
+    let reply = second.post("/v1/completions", &prefill(&first, "/v1/completions", &texts));
+    assert!(started.elapsed() < Duration::from_secs(600), "it waited for the timeout");
+    assert_eq!(reply["choices"], first.post("/v1/completions", &texts)["choices"]);
+    assert_eq!(["handoffs_received_total", "handoff_failures_total"].map(|it| second.metric(it)), [2.0, 3.0]);
+}

@@ -1,6 +1,7 @@
 //! State that waits for another worker. It stays in the pool until its room is needed, and then moves to
 //! the prefix cache's RAM, so the plan has paid for it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use forebay_prefix::{Outgoing, Prefixes};
@@ -113,13 +114,15 @@ impl Holds {
     }
 
     /// Frees a block of the device, or else tries to free a page, and says whether it did anything. A state
-    /// for which RAM has no room is given up if its grace is over, or if the need is urgent.
+    /// for which RAM has no room is given up if its grace is over, if the need is urgent, or if all in the way
+    /// are of the `asker`'s own request, since waiting would be in vain.
     pub fn give_way(
         &mut self,
         device: &mut dyn Store,
         prefixes: &mut Prefixes,
         for_block: bool,
         is_urgent: bool,
+        asker: Option<&Hold>,
     ) -> Result<bool, Error> {
         let is_in_the_way =
             |it: &Held| if for_block { it.state.has_block() } else { it.state.is_on_device() };
@@ -128,7 +131,9 @@ impl Holds {
         {
             return Ok(true);
         }
-        let any = || self.held.iter().position(is_in_the_way).filter(|_| is_urgent);
+        let is_own = |it: &Held| asker.is_some_and(|asker| Arc::ptr_eq(&asker.request, &it.terms.request));
+        let cannot_wait = is_urgent || self.held.iter().filter(|it| is_in_the_way(it)).all(is_own);
+        let any = || self.held.iter().position(is_in_the_way).filter(|_| cannot_wait);
         let due = self.overdue(is_in_the_way).or_else(any);
         let reason = "another request needs its room; a larger --prefix-cache would keep it";
         Ok(due.map(|index| self.give_up(index, reason)).is_some())

@@ -5,6 +5,7 @@
 mod arrivals;
 mod holds;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_prefix::PIECE;
@@ -35,6 +36,8 @@ pub struct Hold {
     pub lifetime: Duration,
     /// How long it may lie untouched while another prompt waits for its room.
     pub grace: Duration,
+    /// Shared by the prompts of one request. None of their states can be claimed until all are computed.
+    pub request: Arc<()>,
 }
 
 /// Asks for state that is kept.

@@ -48,10 +48,16 @@ impl Scheduler<'_> {
         Ok(state.map(|state| Entry::Fetched(Box::new(state))))
     }
 
-    /// Has held state make room on the device, and says whether it did anything.
-    pub(super) fn displace_hold(&mut self, is_urgent: bool) -> Result<bool, Error> {
+    /// Has held state make room on the device, and says whether it did anything. It is for a task that waits, or
+    /// else urgently for one that runs.
+    pub(super) fn displace_hold(&mut self, waiting: Option<&Task>) -> Result<bool, Error> {
+        let asker = match waiting.map(|task| &task.handoff) {
+            Some(Some(Handoff::Hold(terms))) => Some(terms),
+            _ => None,
+        };
+        let is_urgent = waiting.is_none();
         let for_block = !is_urgent && self.engine.pool().free().blocks == 0;
-        match self.holds.give_way(self.engine.device(), &mut self.prefixes, for_block, is_urgent) {
+        match self.holds.give_way(self.engine.device(), &mut self.prefixes, for_block, is_urgent, asker) {
             Ok(gave_way) => Ok(gave_way),
             Err(error) => Self::tolerate(Err(error)).map(|()| false),
         }

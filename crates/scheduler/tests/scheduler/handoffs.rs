@@ -17,7 +17,7 @@ type Offer = oneshot::Sender<Claim>;
 
 fn hold_for(client: &Client, prompt: &[u32], lifetime: Duration, grace: Duration) -> Offer {
     let ((offer, claim), (writer, pending)) = (oneshot::channel(), recorder(1));
-    let handoff = Some(Handoff::Hold(Hold { claim, lifetime, grace }));
+    let handoff = Some(Handoff::Hold(Hold { claim, lifetime, grace, request: Default::default() }));
     client.inbox.submit(Job { handoff, ..job(prompt, writer) }).unwrap();
     let outcome = pending.wait();
     assert_eq!((outcome.tokens, outcome.cut), (vec![], Some(Cut::Held)));

@@ -38,7 +38,7 @@ fn parse_id(text: &str) -> Option<Id> {
 pub enum Role {
     #[default]
     Alone,
-    Prefill(Vec<offer::Offer>),
+    Prefill(Vec<offer::Offer>, Arc<()>),
     Decode {
         /// Or why there is none.
         peer: Result<Peer, String>,
@@ -57,7 +57,7 @@ impl Role {
             let is_plain = !body.flag("stream")? && body.integer("n", 1..=usize::MAX)?.unwrap_or(1) == 1;
             let complaint = "cannot go with `stream`, or with `n` above 1, since it writes no reply";
             return if is_plain {
-                Ok(Self::Prefill(Vec::new()))
+                Ok(Self::Prefill(Vec::new(), Arc::default()))
             } else {
                 Err(params.invalid("do_remote_decode", complaint))
             };
@@ -91,11 +91,11 @@ impl Role {
     pub fn next(&mut self, app: &App) -> Option<Handoff> {
         match self {
             Self::Alone => None,
-            Self::Prefill(offers) => {
+            Self::Prefill(offers, request) => {
                 let (offer, claim) = oneshot::channel();
                 offers.push(offer);
                 let (lifetime, grace) = (app.settings.hold, app.settings.peer_timeout);
-                Some(Handoff::Hold(Hold { claim, lifetime, grace }))
+                Some(Handoff::Hold(Hold { claim, lifetime, grace, request: request.clone() }))
             }
             Self::Decode { peer, ids, fetches, .. } => {
                 let lacking = || format!("`{FIELD}` has no id for it");
@@ -116,7 +116,7 @@ impl Role {
 
     /// Adds to a whole answer what the decode worker needs. This worker goes by the name that the router used.
     pub fn conclude(self, record: &Record, host: Option<&str>, answer: &mut String) -> Result<(), Failure> {
-        let Self::Prefill(offers) = self else { return Ok(()) };
+        let Self::Prefill(offers, _) = self else { return Ok(()) };
         if offers.is_empty() {
             return Ok(());
         }
