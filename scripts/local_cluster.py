@@ -238,7 +238,8 @@ def main() -> None:
     arguments = parser.parse_args(words[:end])
     if arguments.replicas and (arguments.prefill or arguments.decode):
         parser.error("--replicas cannot go with --prefill or --decode")
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    # A shell starts its background jobs with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
