@@ -35,7 +35,7 @@ impl Pace {
     pub fn new(plan: &Split, needs_snapshots: bool) -> Self {
         // The engine cuts what is one step here into enough to keep several devices busy.
         let (chunk, least) = (plan.chunk, plan.least_rows() * plan.lanes);
-        let (rounds, by_page) = (plan.steps_a_run(), needs_snapshots && least <= PAGE);
+        let (rounds, by_page) = (plan.steps_a_run(), needs_snapshots && plan.least_rows() <= PAGE);
         let (streams_only_until, last_step) = (Instant::now(), Duration::ZERO);
         let lanes = plan.lanes;
         Self { chunk, least, lanes, rounds, by_page, seconds_a_row: None, streams_only_until, last_step }
