@@ -1,4 +1,4 @@
-//! Gives a model's layers to devices, and starts them. This is the one place that names a back end.
+//! Gives a model's layers to devices, and starts them. This is the one place that opens a back end.
 
 mod auto;
 mod hardware;

@@ -93,8 +93,11 @@ impl Candidates {
             }
             ordinals.into_iter()
         });
-        let device = Device::Vulkan(ordinals.next()?);
-        Some(Hardware::open(device).map(|hardware| (device, hardware)).map_err(|fault| fault.to_string()))
+        let ordinal = ordinals.next()?;
+        let gpu = forebay_vulkan::Gpu::open(ordinal)
+            .map_err(|fault| format!("cannot use vulkan:{ordinal}: {fault}"));
+        let tried = gpu.and_then(|gpu| gpu.try_out().map(|()| gpu).map_err(|fault| fault.to_string()));
+        Some(tried.map(|gpu| (Device::Vulkan(ordinal), Hardware::Vulkan(gpu))))
     }
 }
 

@@ -116,7 +116,10 @@ impl Hardware {
                     node,
                     ..Card::discrete(&adapter.name, &model, adapter.total, schedule.clone())
                 };
-                let vram = (card.unified && adapter.free < available + card.aside).then_some(adapter.free);
+                // Staging and the desktop draw on the same heaps, and overfilling those loses the device.
+                let reachable = adapter.free - (adapter.free / 16).max(1 << 30).min(adapter.free / 4);
+                let is_limit = adapter.kind == vulkan::Kind::Integrated && reachable < available + card.aside;
+                let vram = is_limit.then_some(reachable);
                 let seat =
                     Seat { vram, cpu_share: Some(0.0), ..Seat::new(portion, host(|_, _, _| 0), Some(card)) };
                 (seat, Backend::Vulkan(gpu.clone(), schedule))

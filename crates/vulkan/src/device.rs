@@ -18,9 +18,22 @@ use crate::recordings::Recordings;
 use crate::schedule::{MOST_DECODED, Rooms, Schedule, Work};
 use crate::uploads::{Uploads, copies};
 
-/// A step that is not replayed is submitted in pieces of this many levels. The device starts sooner, and no piece is
-/// long enough for a driver to take it for a hang.
+/// A step that is not replayed is submitted in pieces of up to this many levels, so that the device starts sooner.
 const LEVELS_SUBMITTED: usize = 16;
+
+/// Cuts levels of so much work into at least one submission.
+fn submissions(work: impl ExactSizeIterator<Item = usize>, most_work: usize) -> Vec<Range<usize>> {
+    let (mut pieces, mut start, mut sum, end) = (Vec::new(), 0, 0, work.len());
+    for (index, work) in work.enumerate() {
+        if index > start && (index - start == LEVELS_SUBMITTED || sum + work > most_work) {
+            pieces.push(start..index);
+            (start, sum) = (index, 0);
+        }
+        sum += work;
+    }
+    pieces.push(start..end);
+    pieces
+}
 
 /// A request whose ids are on their way to the host.
 pub struct Request {
@@ -224,8 +237,8 @@ impl Device for Vulkan {
             self.staged = self.compute.replay(recording, Mark::default())?.number;
         } else {
             let levels = levels();
-            for start in (0..levels.len().max(1)).step_by(LEVELS_SUBMITTED) {
-                let end = levels.len().min(start + LEVELS_SUBMITTED);
+            let work = levels.iter().map(|level| level.iter().map(|launch| launch.work).sum());
+            for Range { start, end } in submissions(work, self.model.gpu.adapter.most_work) {
                 let (upload, download) =
                     (upload.filter(|_| start == 0), download.filter(|_| end == levels.len()));
                 let piece = |commands: &Commands| record(commands, upload, &levels[start..end], download);
@@ -298,4 +311,11 @@ impl Drop for Vulkan {
         // Each lane's work may wait on the other's semaphore.
         let _ = self.wait();
     }
+}
+
+#[test]
+fn a_submission_ends_before_too_much_work_or_too_many_levels() {
+    assert_eq!(submissions([].into_iter(), 10), Vec::from_iter(std::iter::once(0..0)));
+    assert_eq!(submissions([11, 4, 6, 1, 30].into_iter(), 10), [0..1, 1..3, 3..4, 4..5]);
+    assert_eq!(submissions([0; 17].into_iter(), 10), [0..16, 16..17]);
 }

@@ -9,6 +9,14 @@ use super::instance::{Instance, Unavailable};
 /// Offsets within an allocation have 32 bits, and some drivers refuse the last pages below 4 GiB.
 const MOST_ALLOCATED: u64 = (4 << 30) - (4 << 20);
 
+/// Drivers reset a GPU whose submission takes 2 s. These multiply-adds take a compute unit about a tenth of one.
+const WORK_FOR_A_PROCESSOR: usize = 1 << 32;
+
+const AMD: u32 = 0x1002;
+
+/// With amdgpu, every submission walks all the pages that are imported. Only these drivers are known not to.
+const CHEAP_IMPORTS: [vk::DriverId; 2] = [vk::DriverId::NVIDIA_PROPRIETARY, vk::DriverId::MESA_LLVMPIPE];
+
 /// What a device is. They are numbered in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -51,7 +59,7 @@ pub struct Adapter {
     pub integer_dot: bool,
     /// Whether it can copy straight from the cache in RAM.
     pub host_import: bool,
-    /// Whether it has a queue for copies alone.
+    /// Whether copies have a queue of their own.
     pub transfer_queue: bool,
     /// The most bytes that are taken in one allocation.
     pub most_allocated: usize,
@@ -63,6 +71,8 @@ pub struct Adapter {
     pub(super) import_alignment: usize,
     /// Its multiprocessors or compute units, or a guess.
     pub processors: usize,
+    /// The multiply-adds in a submission.
+    pub(crate) most_work: usize,
 }
 
 /// Every Vulkan device, by its ordinal.
@@ -118,9 +128,12 @@ impl Adapter {
             families.iter().position(suits)
         };
         use vk::QueueFlags as Queue;
-        let compute = family(Queue::COMPUTE, Queue::empty());
+        let (first, is_amd) = (family(Queue::COMPUTE, Queue::empty()), basic.vendor_id == AMD);
+        // AMD's first family also draws the desktop, and RADV has none for copies alone.
+        let compute = family(Queue::COMPUTE, Queue::GRAPHICS).filter(|_| is_amd).or(first);
         let others = Queue::COMPUTE | Queue::GRAPHICS | Queue::VIDEO_DECODE_KHR | Queue::VIDEO_ENCODE_KHR;
-        let transfer = family(Queue::TRANSFER, others | Queue::OPTICAL_FLOW_NV);
+        let transfer =
+            family(Queue::TRANSFER, others | Queue::OPTICAL_FLOW_NV).or(first.filter(|_| first != compute));
         if recent {
             let mut all = vk::PhysicalDeviceProperties2::default()
                 .push_next(&mut v11)
@@ -161,6 +174,11 @@ impl Adapter {
         };
         let (driver, compute) =
             ([v12.driver_name_as_c_str(), v12.driver_info_as_c_str()], compute.unwrap_or(0));
+        let processors = match (nvidia.shader_sm_count.max(amd.active_compute_unit_count), kind) {
+            (0, Kind::Discrete) => 32,
+            (0, _) => 8,
+            (count, _) => count as usize,
+        };
         let mut adapter = Self {
             name: String::new(),
             model: text(basic.device_name_as_c_str()),
@@ -181,7 +199,8 @@ impl Adapter {
             // Every workgroup is a multiple of 64 threads, and must be whole subgroups.
             shuffles: (2..=64).contains(&v13.max_subgroup_size),
             integer_dot: v13.integer_dot_product4x8_bit_packed_signed_accelerated != 0,
-            host_import: import.min_imported_host_pointer_alignment != 0,
+            host_import: import.min_imported_host_pointer_alignment != 0
+                && CHEAP_IMPORTS.contains(&v12.driver_id),
             transfer_queue: transfer.is_some(),
             most_allocated: v11.max_memory_allocation_size.min(v13.max_buffer_size).min(MOST_ALLOCATED)
                 as usize,
@@ -190,11 +209,8 @@ impl Adapter {
             families: [compute, transfer.unwrap_or(compute)].map(|it| it as u32),
             timestamp_bits: families.get(compute).map_or(0, |it| it.timestamp_valid_bits),
             import_alignment: import.min_imported_host_pointer_alignment as usize,
-            processors: match (nvidia.shader_sm_count.max(amd.active_compute_unit_count), kind) {
-                (0, Kind::Discrete) => 32,
-                (0, _) => 8,
-                (count, _) => count as usize,
-            },
+            processors,
+            most_work: processors * WORK_FOR_A_PROCESSOR,
         };
         if recent {
             (adapter.free, adapter.total) = adapter.memory(instance);

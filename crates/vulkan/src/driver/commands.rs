@@ -14,17 +14,41 @@ pub const PUSHED_BYTES: usize = 128;
 const INLINE_BYTES: usize = 65_536;
 
 /// A kernel, its workgroups and its push constants.
+#[derive(Clone)]
 pub struct Launch {
     kernel: Kernel,
     grid: [usize; 3],
+    /// Where along its first side the grid begins.
+    first: usize,
     params: Vec<u8>,
+    /// Its multiply-adds, if they can be many.
+    pub work: usize,
 }
 
 impl Launch {
     /// The params follow the eight bytes of the grid's origin.
     pub fn new<T: Pod>(kernel: Kernel, grid: [usize; 3], params: &T) -> Self {
         const { assert!(8 + size_of::<T>() <= PUSHED_BYTES) };
-        Self { kernel, grid, params: bytemuck::bytes_of(params).to_vec() }
+        Self { kernel, grid, first: 0, params: bytemuck::bytes_of(params).to_vec(), work: 0 }
+    }
+
+    /// With [`Launch::work`].
+    pub fn doing(self, work: usize) -> Self {
+        Self { work, ..self }
+    }
+
+    /// Cuts the grid's first side, so that no part has much more than this work.
+    pub fn parts(self, most_work: usize) -> Vec<Self> {
+        if self.work <= most_work {
+            return vec![self];
+        }
+        let [all, y, z] = self.grid;
+        let each = all.div_ceil(self.work.div_ceil(most_work));
+        let part = |first| {
+            let x = each.min(all - first);
+            Self { grid: [x, y, z], first, work: self.work / all * x, ..self.clone() }
+        };
+        (0..all).step_by(each).map(part).collect()
     }
 }
 
@@ -90,7 +114,7 @@ impl Commands<'_> {
     }
 
     /// A grid that is wider or taller than the device allows takes several dispatches.
-    pub fn launch(&self, Launch { kernel, grid, params }: &Launch) -> Result<(), Error> {
+    pub fn launch(&self, Launch { kernel, grid, first, params, .. }: &Launch) -> Result<(), Error> {
         let (device, pipeline) = (&self.gpu.raw, self.gpu.pipeline(kernel)?);
         let most = self.gpu.adapter.limits.max_compute_work_group_count.map(|most| most as usize);
         if grid[2] > most[2] {
@@ -102,7 +126,7 @@ impl Commands<'_> {
         pushed[8..][..params.len()].copy_from_slice(params);
         for y in (0..grid[1]).step_by(most[1]) {
             for x in (0..grid[0]).step_by(most[0]) {
-                pushed[..8].copy_from_slice(bytemuck::bytes_of(&[x as u32, y as u32]));
+                pushed[..8].copy_from_slice(bytemuck::bytes_of(&[(first + x) as u32, y as u32]));
                 let [x, y, z] =
                     [most[0].min(grid[0] - x), most[1].min(grid[1] - y), grid[2]].map(|it| it as u32);
                 // SAFETY: see the type.

@@ -10,7 +10,7 @@ use ash::vk;
 use forebay_device::Error;
 
 use super::instance::{Instance, Unavailable, complaints};
-use super::{Adapter, Kind, PUSHED_BYTES};
+use super::{Adapter, Kind, Lane, Mark, PUSHED_BYTES};
 use crate::kernels::{Kernel, Shader};
 
 /// Departures from how a device is normally used, by which tests reach every path on one device.
@@ -26,6 +26,8 @@ pub struct Trial {
     pub most_allocated: Option<usize>,
     /// A lower limit on the workgroups along each side of a dispatch.
     pub most_groups: Option<u32>,
+    /// Another limit on the multiply-adds in a submission.
+    pub most_work: Option<usize>,
 }
 
 #[derive(Default)]
@@ -108,6 +110,7 @@ impl Gpu {
             adapter.families[1] = adapter.families[0];
         }
         adapter.most_allocated = adapter.most_allocated.min(trial.most_allocated.unwrap_or(usize::MAX));
+        adapter.most_work = trial.most_work.unwrap_or(adapter.most_work);
         let groups = &mut adapter.limits.max_compute_work_group_count;
         *groups = groups.map(|most| most.min(trial.most_groups.unwrap_or(most)));
 
@@ -136,6 +139,15 @@ impl Gpu {
         // SAFETY: every device allows this many bytes.
         gpu.layout = unsafe { gpu.raw.create_pipeline_layout(&info, None) }.map_err(refused)?;
         Ok(Arc::new(gpu))
+    }
+
+    /// Checks what a driver that starts may still refuse: to compile the largest shader, and to take work.
+    pub fn try_out(self: &Arc<Self>) -> Result<(), Error> {
+        self.pipeline(&Shader::Rows.with(&[if self.large_tiles { 4 } else { 1 }]))?;
+        let mut lane = Lane::new(self, false)?;
+        // SAFETY: there are no commands.
+        unsafe { lane.submit(Mark::default(), |_| Ok(())) }?;
+        lane.finish()
     }
 
     /// What it is and has, as of when it was opened.

@@ -231,7 +231,7 @@ impl Gpu {
         memory.pin(|pointer, len| {
             let (adapter, count) = (&self.adapter, lock(&self.imports).len());
             if !adapter.host_import || !(pointer.addr() | len).is_multiple_of(adapter.import_alignment) {
-                return Err(self.fault("its driver cannot import this RAM".into()));
+                return Err(self.fault("Forebay cannot import this RAM through its driver".into()));
             }
             if count + OWN_ALLOCATIONS >= adapter.limits.max_memory_allocation_count as usize {
                 return Err(self.fault("its driver allows no more allocations".into()));

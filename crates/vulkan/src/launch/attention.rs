@@ -100,7 +100,8 @@ impl Step<'_> {
             (rows * op.heads, most_spans(program, op, self.extent.reach), line_bytes(op));
         let spans = all.min((self.room(&node.op) / lines).saturating_sub(running) / span);
         if rows > most_rows_apart(self.schedule, op) || spans < 2 {
-            return vec![launch(true, 4, None, [0; 3])];
+            let work = lines * all * SPAN * (told.key_width + told.value_width) as usize;
+            return vec![launch(true, 4, None, [0; 3]).doing(work)];
         }
         // Small tiles repeat work, which costs nothing while processors are idle.
         let busy = rows * head_tiles(op, NARROW) * spans * all_slabs > 4 * processors;
@@ -125,7 +126,9 @@ impl Step<'_> {
             let (count, n) = (batch.min(rows - first), [first, entries, 0]);
             if entries > op.count {
                 let kernel = Shader::Score.with(&[heads, vector.into()]);
-                launches.push(self.described(task, kernel, [count, entries.div_ceil(SPAN), 1], n));
+                let work = count * entries * (told.heads * told.width) as usize;
+                launches
+                    .push(self.described(task, kernel, [count, entries.div_ceil(SPAN), 1], n).doing(work));
             }
             launches.push(self.described(task, Shader::Choose.with(&[]), [count, 1, 1], n));
         }

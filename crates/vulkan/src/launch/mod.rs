@@ -24,14 +24,14 @@ impl Step<'_> {
     /// The dispatches of some tasks, in levels. Those of one level do not depend on each other, so only levels need
     /// barriers between them. An `Experts` task must be of a settled bank.
     pub fn levels(&self, range: Range<usize>) -> Vec<Vec<Launch>> {
-        let mut levels = Vec::<Vec<Launch>>::new();
+        let (mut levels, most_work) = (Vec::<Vec<Launch>>::new(), self.model.gpu.adapter.most_work);
         // The level after each task's last, and the first one that later tasks may take.
         let (mut ends, mut floor) = (Vec::with_capacity(range.len()), 0);
         for index in range.clone() {
             let task = &self.tasks.tasks[index];
             let awaited = task.after.range(range.start..).map(|other| ends[other - range.start]);
             let mut level = awaited.fold(floor, usize::max);
-            for launch in self.launches(index) {
+            for launch in self.launches(index).into_iter().flat_map(|launch| launch.parts(most_work)) {
                 levels.resize_with(levels.len().max(level + 1), Vec::new);
                 levels[level].push(launch);
                 level += 1;

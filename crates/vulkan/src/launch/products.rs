@@ -86,6 +86,7 @@ impl Step<'_> {
         let tiling = [whole.into(), of.rounded.into(), own, tile / SIDE, transposed.into()];
         let kernel = Shader::Many.with(&[format_constants(of.format), tiling].concat());
         Launch::new(kernel, [groups(own), tiles, of.runs], &of.params)
+            .doing(rows * cols * tile * tiles * of.runs)
     }
 
     pub(super) fn dense(&self, node: usize, rounded: Option<Value>) -> Option<Launch> {

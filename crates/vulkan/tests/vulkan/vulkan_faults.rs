@@ -92,3 +92,12 @@ fn a_nan_reaches_the_logits() {
         ));
     });
 }
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn trying_out_finds_a_device_that_takes_no_work() {
+    let gpu = open(Trial::default());
+    gpu.try_out().unwrap();
+    gpu.lose_after(0);
+    assert!(gpu.try_out().unwrap_err().to_string().contains("vulkan:0"));
+}

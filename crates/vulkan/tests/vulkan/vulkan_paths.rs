@@ -27,8 +27,8 @@ fn check(trial: Trial, rigs: impl IntoIterator<Item = Rig>, steps: &[Step], slot
 
 #[test]
 #[ignore = "needs Vulkan"]
-fn without_subgroups_dot_products_or_imports_and_with_small_grids() {
-    let trial = Trial { plain: true, most_groups: Some(128), ..Trial::default() };
+fn without_subgroups_dot_products_or_imports_and_with_small_grids_and_submissions() {
+    let trial = Trial { plain: true, most_groups: Some(128), most_work: Some(100_000), ..Trial::default() };
     let rigs = [Case::DeepseekV4, Case::Qwen4Exp].map(Rig::of_case);
     check(trial, rigs, &together(&[[1, 0], [70, 2], [1, 1], [1, 0]]), &[Some(7)]);
 }
