@@ -20,10 +20,6 @@ pub struct Forecast<'a> {
 }
 
 impl Forecast<'_> {
-    fn dense_bytes(&self) -> f64 {
-        self.program.weights.iter().map(|matrix| matrix.bytes()).sum::<usize>() as f64
-    }
-
     /// Of the experts that some rows choose, if all are equally likely.
     fn expert_bytes(&self, rows: f64) -> f64 {
         let banks = self.program.banks.iter().map(|bank| {
@@ -58,7 +54,7 @@ impl Forecast<'_> {
     /// Loading, with the first read of every expert if all stay.
     pub fn load(&self) -> f64 {
         let experts = if self.setup.cached >= 1.0 { self.expert_bytes(f64::INFINITY) } else { 0.0 };
-        (self.dense_bytes() + experts) / self.setup.rates.disk
+        (self.program.weight_bytes() as f64 + experts) / self.setup.rates.disk
     }
 
     /// Rows around a position, in as many steps as the chunk needs.
@@ -70,8 +66,8 @@ impl Forecast<'_> {
         };
         let steps = rows.div_ceil(self.setup.chunk) as f64;
         let experts = self.expert_bytes(rows as f64 / steps);
-        let moving =
-            experts * (1.0 - self.setup.cached) / rates.disk + (experts + self.dense_bytes()) / bytes;
+        let moving = experts * (1.0 - self.setup.cached) / rates.disk
+            + (experts + self.program.weight_bytes() as f64) / bytes;
         steps * moving + rows as f64 * self.products(position) / products
     }
 }

@@ -16,7 +16,7 @@ use super::script::{SUBJECT, Script, Step};
 use super::setup::{Gpu, Setup, for_first_layers};
 use super::trace::Trace;
 use crate::model::Workload;
-use crate::{Error, Model, Options, Plan, Precision};
+use crate::{Error, Model, Options, Plan};
 
 /// Why a run did not end.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -200,8 +200,7 @@ impl Lab<'_> {
             let plan = self.plan(&options, script.sequences, probe)?;
             let (program, setup) = (plan.plan.program.clone(), Setup::of(&plan));
             let mut engine = self.load(plan)?;
-            let mut keeper =
-                folder.as_ref().map(|it| Keeper::new(&engine, &options, it.path())).transpose()?;
+            let mut keeper = folder.as_ref().map(|it| Keeper::new(&engine, it.path())).transpose()?;
             let mut sequences = match &mut keeper {
                 Some(keeper) if index > 0 => {
                     vec![keeper.resume(&mut engine, &texts[SUBJECT][..=steps[0][0].positions.start])?]
@@ -240,14 +239,12 @@ impl Lab<'_> {
 struct Keeper(Prefixes);
 
 impl Keeper {
-    fn new(engine: &Engine, options: &Options, path: &Path) -> Result<Self, Stop> {
+    fn new(engine: &Engine, path: &Path) -> Result<Self, Stop> {
         let folder = Folder::open(path, u64::MAX / 2).map_err(|error| Stop::Unable(error.to_string()))?;
-        let precision = match options.precision {
-            Precision::Fast => forebay_device::Precision::Fast,
-            Precision::Exact => forebay_device::Precision::Exact,
-        };
-        let (layout, folder) =
-            (StateLayout::new(engine.program(), precision), (folder, engine.fingerprint()?));
+        let (layout, folder) = (
+            StateLayout::new(engine.program(), engine.plan().settings.precision),
+            (folder, engine.fingerprint()?),
+        );
         Ok(Self(Prefixes::new(engine.pool().clone(), layout, engine.plan().context, 0, Some(folder))))
     }
 

@@ -214,6 +214,11 @@ impl Program {
         self.banks.iter().map(|bank| bank.experts.len()).sum()
     }
 
+    /// The size of the params, once loaded.
+    pub fn param_bytes(&self) -> usize {
+        self.params.iter().map(|param| param.width() * size_of::<f32>()).sum()
+    }
+
     /// The size of the weights that every token uses, as stored.
     pub fn weight_bytes(&self) -> usize {
         self.weights.iter().map(Matrix::bytes).sum()

@@ -191,8 +191,7 @@ pub(super) fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Err
 
 impl<'a> CardCosts<'a> {
     pub(super) fn new(costs: Costs<'a>, card: &'a Card, limits: Bytes) -> Self {
-        let params: usize = costs.program.params.iter().map(|param| param.width() * size_of::<f32>()).sum();
-        Self { passage: dense::bytes(costs.program) + params, costs, card, limits }
+        Self { passage: dense::bytes(costs.program) + costs.program.param_bytes(), costs, card, limits }
     }
 
     fn in_ram(&self, settings: &Settings, context: usize) -> Fixed {

@@ -222,13 +222,12 @@ impl Settings {
 
 impl<'a> Costs<'a> {
     fn new(program: &'a Program, host: Host) -> Self {
-        let params: usize = program.params.iter().map(|param| param.width() * size_of::<f32>()).sum();
         Self {
             program,
             host,
             scratch: Scratch::new(program),
             process: PROCESS + host.reserved + Cache::bookkeeping_bytes(program),
-            weights: Slot::bytes_for(&program.weights) + params,
+            weights: Slot::bytes_for(&program.weights) + program.param_bytes(),
             slot_bytes: Cache::slot_bytes(program),
             experts: program.experts(),
         }

@@ -126,22 +126,18 @@ impl<'a> Purse<'a> {
         self.seats[index].plan(Settings { ram, vram, pinned, ..self.own(index, settings) })
     }
 
-    fn plan_all(
-        &self,
-        settings: Settings,
-        limits: impl IntoIterator<Item = Bytes>,
-    ) -> Result<Vec<Plan>, Error> {
-        (0..).zip(limits).map(|(index, limits)| self.plan(index, settings, limits)).collect()
+    fn plan_all(&self, settings: Settings, limits: &[Bytes]) -> Result<Vec<Plan>, Error> {
+        (0..).zip(limits).map(|(index, &limits)| self.plan(index, settings, limits)).collect()
     }
 
     /// The shortest that any seat would choose. Those with all their experts at hand merely have no use for a longer
     /// one, so they follow the others as far as their spare memory allows.
     fn chunk(&self, settings: Settings, limits: &[Bytes]) -> Result<usize, Error> {
-        let plans = self.plan_all(settings, limits.to_vec())?;
+        let plans = self.plan_all(settings, limits)?;
         let least = plans.iter().map(|plan| plan.chunk).fold(usize::MAX, usize::min);
         let wanted = plans.iter().filter(|plan| !plan.is_resident()).map(|plan| plan.chunk).min();
         let harmless = |&chunk: &usize| {
-            let others = self.plan_all(Settings { chunk: Some(chunk), ..settings }, limits.to_vec());
+            let others = self.plan_all(Settings { chunk: Some(chunk), ..settings }, limits);
             others.is_ok_and(|others| {
                 plans.iter().zip(others).all(|(plan, it)| it.is_resident() || !plan.is_resident())
             })
@@ -162,11 +158,11 @@ impl<'a> Purse<'a> {
             return Err(Error::DoesNotFit(Box::new(self.refuse(&least, &limits))));
         }
         let mut settings = self.settings;
-        settings.context = self.plan_all(settings, limits.clone())?.iter().map(|plan| plan.context).min();
+        settings.context = self.plan_all(settings, &limits)?.iter().map(|plan| plan.context).min();
         settings.chunk = Some(self.chunk(settings, &limits)?);
 
         // RAM goes first to experts that would otherwise be on disk, and then to copies of those in VRAM.
-        let plans = self.plan_all(settings, limits.clone())?;
+        let plans = self.plan_all(settings, &limits)?;
         let wanted: Vec<_> = plans.iter().zip(&limits).map(|(plan, limits)| wants(plan, limits)).collect();
         let mut ram: Vec<_> = self.least(settings).iter().map(|it| it.ram).collect();
         for level in 0..2 {
@@ -178,7 +174,7 @@ impl<'a> Purse<'a> {
         ram[0] += self.ram - sum(ram.iter().copied());
         limits.iter_mut().zip(ram).for_each(|(limits, ram)| limits.ram = ram);
 
-        let mut plans = self.plan_all(settings, limits)?;
+        let mut plans = self.plan_all(settings, &limits)?;
         for (index, plan) in plans.iter_mut().enumerate() {
             plan.settings = self.own(index, self.settings);
         }

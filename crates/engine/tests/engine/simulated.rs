@@ -28,7 +28,7 @@ struct Sizes(Arc<Program>, Scratch);
 
 impl Footprint for Sizes {
     fn weights(&self) -> usize {
-        self.0.weights.iter().map(Matrix::bytes).sum()
+        self.0.weight_bytes()
     }
 
     fn slot(&self) -> usize {

@@ -18,7 +18,7 @@ fn traffic(engine: &Engine) -> Traffic {
 }
 
 fn experts(rig: &Rig) -> usize {
-    rig.program.banks.iter().map(|bank| bank.experts.len()).sum()
+    rig.program.experts()
 }
 
 #[test]
