@@ -10,16 +10,16 @@ use forebay_device::{
     Allotment, Assignment, Batch, BlockId, Device, Error, Footprint, HostExperts, PageId, StatePart,
     StepSize, VramLease, VramSlot,
 };
-use forebay_program::{BankId, Op, PAGE, Value};
+use forebay_program::{BankId, Op, Value};
 
 use crate::Schedule;
 use crate::driver::{Buffer, Event, Gpu, Launch, Stream};
 use crate::graphs::Graphs;
 use crate::helper::Helper;
 use crate::kernels::{Kernels, grids};
-use crate::launch::{Extent, Frame, Step, workspace_bytes};
+use crate::launch::{Frame, Step, workspace_bytes};
 use crate::params::Place;
-use crate::schedule::{ALIGNMENT, Header, MOST_DECODED, Work};
+use crate::schedule::{ALIGNMENT, Extent, Header, Work};
 use crate::staging::{Rooms, Staging};
 use crate::uploads::Uploads;
 
@@ -289,16 +289,12 @@ pub fn launch_all(stream: &Stream, launches: Vec<Launch>) -> Result<(), Error> {
 
 impl Device for Cuda {
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
-        let (rows, sequences, largest) = (batch.rows(), batch.segments.len(), self.model.largest);
-        let decode = rows == sequences && rows <= MOST_DECODED;
-        let reach = batch.segments.iter().map(|it| it.position + it.rows.len()).fold(1, usize::max);
+        let largest = self.model.largest;
+        let extent @ Extent { rows, sequences, reach, .. } = Extent::new(&batch, largest.context);
         assert!(
             rows <= largest.rows && sequences <= largest.sequences && reach <= largest.context,
             "the step is larger than the plan allows"
         );
-        // Graphs serve until a sequence has doubled.
-        let reach = if decode { reach.max(PAGE).next_power_of_two().min(largest.context) } else { reach };
-        let extent = Extent { rows, outputs: batch.outputs.len(), sequences, reach, decode };
         if extent != self.frame.extent {
             self.frame = self.model.frame(extent);
         }

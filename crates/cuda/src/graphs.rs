@@ -10,8 +10,7 @@ use std::sync::Arc;
 use forebay_device::Error;
 
 use crate::driver::{Gpu, Graph, Launch};
-use crate::launch::Extent;
-use crate::schedule::{Tasks, Work};
+use crate::schedule::{Extent, Tasks, Work};
 
 /// The sizes of step whose graphs are kept.
 pub const MOST_SHAPES: usize = 8;

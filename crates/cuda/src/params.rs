@@ -97,17 +97,3 @@ pub enum Kind {
     Conv,
     Pool,
 }
-
-#[derive(Clone, Copy)]
-pub enum Function {
-    Scale,
-    Sigmoid,
-    Silu,
-    Softplus,
-    Exp,
-    SignedSqrt,
-    SqrtSoftplus,
-    AddScaled,
-    Mul,
-    SwiGlu,
-}

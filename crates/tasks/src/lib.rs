@@ -2,10 +2,14 @@
 //!
 //! Fusing, the order of tasks and the layout of matrices know no vendor.
 
+mod extent;
+mod function;
 mod light;
 mod planes;
 mod tasks;
 
+pub use extent::{Extent, MOST_DECODED};
+pub use function::Function;
 pub use light::{Fused, Light, common_multiple};
 pub use planes::{ALIGNMENT, Cursor, Kinds, Planes};
 pub use tasks::{Layer, Task, Tasks, Work, rounds};

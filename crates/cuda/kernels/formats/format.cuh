@@ -79,22 +79,23 @@ DEVICE float e8m0(u32 byte) { return from_bits(most(byte << 23, 1 << 22)); }
 
 DEVICE float e4m3(u32 byte) { return from_e4m3s(byte).x; }
 
-// Sixteen signed bytes that nibbles stand for.
-template <u32 A, u32 B, u32 C, u32 D>
-struct Levels {
-  // The four lowest nibbles, in sequence.
-  static DEVICE u32 sequence(u32 nibbles) { return look_up(nibbles & 0x7777, (nibbles >> 1 & 0x4444) | 0x3210); }
+// The low nibble of each byte belongs to the first half, and the high one to the second. `first` and `second` are their
+// codes in sequence.
+DEVICE Quad split(u32 first, u32 second, float scale) {
+  return {{permute(first, second, 0x6420), permute(first, second, 0x7531)}, {scale, scale}, {}};
+}
 
-  // The low nibble of each byte belongs to the first half, and the high one to the second.
-  static DEVICE Quad split(u32 nibbles, float scale) {
-    u32 low = nibbles & 0x77777777, side = (nibbles >> 1 & 0x44444444) | 0x32103210;
-    u32 first = look_up(low, side), second = look_up(low >> 16, side >> 16);
-    return {{permute(first, second, 0x6420), permute(first, second, 0x7531)}, {scale, scale}, {}};
-  }
+// `IQ4_LEVELS` of `forebay_format`, which names their source.
+DEVICE Quad iq4(u32 nibbles, float scale) {
+  auto look_up = [](u32 low, u32 side) {
+    return permute(permute(0xbfad9881, 0xf6eaddcf, low), permute(0x26190d01, 0x71594535, low), side);
+  };
+  u32 low = nibbles & 0x77777777, side = (nibbles >> 1 & 0x44444444) | 0x32103210;
+  return split(look_up(low, side), look_up(low >> 16, side >> 16), scale);
+}
 
-  static DEVICE u32 look_up(u32 low, u32 side) { return permute(permute(A, B, low), permute(C, D, low), side); }
-};
-
-// `FP4_DOUBLED` and `IQ4_LEVELS` of `forebay_format`, which names their source.
-typedef Levels<0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc> Fp4Levels;
-typedef Levels<0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535> Iq4Levels;
+// Its `FP4_DOUBLED` in seven bits, for four nibbles that lie `shift` bits up. Logic bounds the products of FP4, and this
+// needs no mask: no entry has its top bit, so the table of the other sign gives 0. Doubling restores the sign.
+DEVICE u32 fp4_codes(u32 nibbles, u32 shift) {
+  return permute(0x03020100, 0x0c080604, nibbles >> shift) + permute(0x7d7e7f00, 0x74787a7c, (nibbles ^ 0x88888888) >> shift);
+}

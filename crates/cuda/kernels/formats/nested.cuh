@@ -82,6 +82,6 @@ struct Q6K : Format<256, 210, 16> {
 struct Iq4Xs : Format<256, 136, 32> {
   QUAD {
     int scale = (int)(unit.field(4, 4, part) | unit.field(2, 2, part) << 4) - 32;
-    return Iq4Levels::split(unit.word(8, part * 4 + t), unit.half(0) * (float)scale);
+    return iq4(unit.word(8, part * 4 + t), unit.half(0) * (float)scale);
   }
 };

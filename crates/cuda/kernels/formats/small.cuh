@@ -18,10 +18,11 @@ DEVICE Quad centred(Quad quad, u32 offset) {
 // FP4 weights `4t..` of those from byte `i`. Whole words, since the compiler joins their reads.
 template <class Unit>
 DEVICE u32 in_sequence(Unit unit, u32 i, u32 t) {
-  return Fp4Levels::sequence(unit.word(i, t / 2) >> t % 2 * 16);
+  return 2 * fp4_codes(unit.word(i, t / 2), t % 2 * 16);
 }
 
 struct Fp4 : Format<32, 16, 32, false, 1> {
+  static constexpr float RAISED = 2;
   QUAD {
     float scale = e8m0(extras.scales[0]) * 0.5f;
     return {{in_sequence(unit, 0, t), in_sequence(unit, 8, t)}, {scale, scale}, {}};
@@ -29,6 +30,7 @@ struct Fp4 : Format<32, 16, 32, false, 1> {
 };
 
 struct Nvfp4 : Format<32, 16, 16, false, 2> {
+  static constexpr float RAISED = 2;
   QUAD {
     return {{in_sequence(unit, 0, t), in_sequence(unit, 8, t)},
             {e4m3(extras.scales[0]) * extras.factor * 0.5f, e4m3(extras.scales[1]) * extras.factor * 0.5f},
@@ -37,11 +39,15 @@ struct Nvfp4 : Format<32, 16, 16, false, 2> {
 };
 
 struct Mxfp4 : Format<32, 17, 32> {
-  QUAD { return Fp4Levels::split(unit.word(1, t), e8m0(unit.byte(0)) * 0.5f); }
+  static constexpr float RAISED = 2;
+  QUAD {
+    u32 nibbles = unit.word(1, t);
+    return split(2 * fp4_codes(nibbles, 0), 2 * fp4_codes(nibbles, 16), e8m0(unit.byte(0)) * 0.5f);
+  }
 };
 
 struct Iq4Nl : Format<32, 18, 32> {
-  QUAD { return Iq4Levels::split(unit.word(2, t), unit.half(0)); }
+  QUAD { return iq4(unit.word(2, t), unit.half(0)); }
 };
 
 struct Q4_0 : Format<32, 18, 32> {

@@ -1,6 +1,7 @@
 // Integer weights times one token's rounded activations. Tensor cores would spend most of their work on padding.
 //
-// A block copies `split` whole rows to shared memory, and each thread takes one chunk of one of them.
+// A block copies `split` whole rows to shared memory, and each thread takes one chunk of one of them. If an expert has
+// a few tokens, they take turns.
 #pragma once
 #include <products/product.cuh>
 #include <rounded.cuh>
@@ -33,49 +34,52 @@ DEVICE void integer_lone(const Product& p) {
   const u8* scales = first.scales + row * (p.cols / 32 * G::PLANE) + chunk * 8 * G::PLANE;
   if (G::PLANE && row < rows) prefetch(scales);
   await_inputs();
-  const u8* input = work.input(0);
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < chunks * (RECORD / 16); i += LONE_THREADS) {
-    start_copy(records + i * 16 + i / (RECORD / 16) * (STRIDE - RECORD), input + i * 16);
-  }
-  float factor = G::PLANE ? work.factor() : 1.0f, part = 0;
-  finish_copies();
-  sync_block();
-
-  if (row < rows) {
-    u32 start = lead + row * work.row_bytes + chunk * BYTES + threadIdx.x * gap, blocks = p.cols / 32 - chunk * 8;
-    const u8* base = (const u8*)__builtin_assume_aligned(room + (start & ~(ALIGNMENT - 1)), ALIGNMENT);
-    const u8* record = records + chunk * STRIDE;
-#pragma unroll
-    for (u32 b = 0; b < 8; b++) {
-      Bytes<KNOWN> unit = {base, (KNOWN ? 0 : start % 4) + (G::UNIT == 32 ? b * G::BYTES : 0)};
-      u32 dots[2] = {ROUND_BITS, ROUND_BITS}, sums[2] = {ROUND_BITS, ROUND_BITS};
-      Quad quad;
-#pragma unroll
-      for (u32 t = 0; t < 4; t++) {
-        quad = G::quad(unit, G::UNIT == 32 ? 0 : b, t, Extras{scales + b * G::PLANE, factor, p.grids});
-        uint4 both = *(const uint4*)(record + b / 4 * 128 + t * 32 + b % 4 / 2 * 16);
-#pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-          u32 x = b % 2 ? (half ? both.w : both.z) : (half ? both.y : both.x), group = G::GROUP == 16 ? half : 0;
-          dots[group] = dot_bytes(quad.codes[half], x, dots[group]);
-          if (G::MINIMUM) sums[group] = dot_bytes(ONES, x, sums[group]);
-        }
-      }
-      float scale = ((const float*)__builtin_assume_aligned(record + CHUNK, 16))[b], next = part;
-#pragma unroll
-      for (u32 group = 0; group < 32 / G::GROUP; group++) {
-        next = fused(lowered<G>(dots[group]), quad.scales[group] * scale, next);
-        if (G::MINIMUM) next = fused(quad.minimums[group], -((from_bits(sums[group]) - ROUND) * scale), next);
-      }
-      if (G::UNIT == CHUNK || b < blocks) part = next;
+  for (u32 token = 0; token < work.count; token++) {
+    const u8* input = work.input(token);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < chunks * (RECORD / 16); i += LONE_THREADS) {
+      start_copy(records + i * 16 + i / (RECORD / 16) * (STRIDE - RECORD), input + i * 16);
     }
-  }
-  parts[threadIdx.x] = part;
-  sync_block();
-  if (threadIdx.x >= rows) return;
-  float total = 0;
+    float factor = G::PLANE ? work.factor() : 1.0f, part = 0;
+    finish_copies();
+    sync_block();
+
+    if (row < rows) {
+      u32 start = lead + row * work.row_bytes + chunk * BYTES + threadIdx.x * gap, blocks = p.cols / 32 - chunk * 8;
+      const u8* base = (const u8*)__builtin_assume_aligned(room + (start & ~(ALIGNMENT - 1)), ALIGNMENT);
+      const u8* record = records + chunk * STRIDE;
+#pragma unroll
+      for (u32 b = 0; b < 8; b++) {
+        Bytes<KNOWN> unit = {base, (KNOWN ? 0 : start % 4) + (G::UNIT == 32 ? b * G::BYTES : 0)};
+        u32 dots[2] = {ROUND_BITS, ROUND_BITS}, sums[2] = {ROUND_BITS, ROUND_BITS};
+        Quad quad;
+#pragma unroll
+        for (u32 t = 0; t < 4; t++) {
+          quad = G::quad(unit, G::UNIT == 32 ? 0 : b, t, Extras{scales + b * G::PLANE, factor, p.grids});
+          uint4 both = *(const uint4*)(record + b / 4 * 128 + t * 32 + b % 4 / 2 * 16);
+#pragma unroll
+          for (u32 half = 0; half < 2; half++) {
+            u32 x = b % 2 ? (half ? both.w : both.z) : (half ? both.y : both.x), group = G::GROUP == 16 ? half : 0;
+            dots[group] = dot_bytes(quad.codes[half], x, dots[group]);
+            if (G::MINIMUM) sums[group] = dot_bytes(ONES, x, sums[group]);
+          }
+        }
+        float scale = ((const float*)__builtin_assume_aligned(record + CHUNK, 16))[b], next = part;
+#pragma unroll
+        for (u32 group = 0; group < 32 / G::GROUP; group++) {
+          next = fused(lowered<G>(dots[group]), quad.scales[group] * scale, next);
+          if (G::MINIMUM) next = fused(quad.minimums[group], -((from_bits(sums[group]) - ROUND) * scale), next);
+        }
+        if (G::UNIT == CHUNK || b < blocks) part = next;
+      }
+    }
+    parts[threadIdx.x] = part;
+    sync_block();
+    if (threadIdx.x >= rows) continue;
+    float total = 0;
 #pragma unroll 4
-  for (u32 i = 0; i < chunks; i++) total += parts[threadIdx.x * chunks + i];
-  work.write(0, first_row + threadIdx.x, total);
+    for (u32 i = 0; i < chunks; i++) total += parts[threadIdx.x * chunks + i];
+    work.write(token, first_row + threadIdx.x, total);
+  }
 }

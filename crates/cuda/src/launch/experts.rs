@@ -2,7 +2,7 @@
 
 use forebay_program::BankId;
 
-use super::products::{FEW, MANY, Tiling, input_bytes};
+use super::products::{FEW, MANY, TURNS, Tiling, input_bytes};
 use super::{Step, launch};
 use crate::driver::Launch;
 use crate::params::{
@@ -36,12 +36,13 @@ impl Step<'_> {
         for (kind, &table) in self.schedule.constants.tables[bank.0].iter().enumerate() {
             let table = self.constants + table as u64;
             // While few experts are chosen twice, sorting the choices would gain nothing.
-            if rows == 1 || 2 * choices <= experts {
+            let (sparse, rounded) = (2 * choices <= experts, layer.rounded.is_some());
+            if rows == 1 || sparse && (!rounded || 4 * choices <= experts) {
                 let (ids, source) = (self.address(layer.ids), TileSource::Chosen as u32);
                 let tiles = Tiles { tiles: table, choices: ids, source, ..Tiles::default() };
                 self.experts(bank, kind, tiles, 1, choices, &mut launches);
             } else {
-                let tile = tile_for(choices, experts).max(FEW);
+                let tile = if sparse { TURNS } else { tile_for(choices, experts).max(FEW) };
                 let most_tiles = choices.min(experts + choices / tile);
                 let grouping = Grouping { table, experts: experts as u32, ..Grouping::default() };
                 self.grouped(bank, kind, grouping, tile, most_tiles, &mut launches);

@@ -17,19 +17,7 @@ use crate::Schedule;
 use crate::driver::{Function, Launch, MOST_SHARED};
 use crate::kernels::Kernels;
 use crate::params::Inspection;
-use crate::schedule::{Header, Tasks, Work};
-
-/// What a step's launches depend on, apart from what never changes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extent {
-    pub rows: usize,
-    pub outputs: usize,
-    pub sequences: usize,
-    /// No sequence is longer after the step.
-    pub reach: usize,
-    /// Whether it uses the schedule's tasks for decode.
-    pub decode: bool,
-}
+use crate::schedule::{Extent, Header, Tasks, Work};
 
 /// Where a step's memory lies.
 pub struct Frame {

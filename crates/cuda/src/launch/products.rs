@@ -12,6 +12,9 @@ use crate::schedule::Planes;
 pub const FEW: usize = 8;
 pub const MANY: usize = 64;
 
+/// The most tokens that take turns in the kernel for one, which reads their weights once.
+pub const TURNS: usize = 4;
+
 const LONE_THREADS: usize = 128;
 const LINE: usize = 128;
 
@@ -80,7 +83,7 @@ impl Step<'_> {
             && (rows * repeats >= 24 * processors || product.cols <= 1024);
         let (function, block_rows, split, threads, shared) = match (rounded, tiling.tile > FEW) {
             (true, true) => (kernels.integer_many, 128, 1, 256, staged_bytes(format) + MANY * (RECORD + 16)),
-            (true, false) if tiling.tile == 1 && lone_shared <= MOST_SHARED && lone_fits => {
+            (true, false) if tiling.tile <= TURNS && lone_shared <= MOST_SHARED && lone_fits => {
                 (kernels.integer_lone, lone_rows, lone_rows, LONE_THREADS, lone_shared)
             }
             (true, false) => {

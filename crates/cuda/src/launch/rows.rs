@@ -1,12 +1,12 @@
 //! Launches of light ops. `kernels/rows` says what each keeps in `n` and `f`.
 
 use forebay_device::BlockId;
-use forebay_program::{Binary, NormKind, Op, Operand, Pairing, Pooling, Recent, Scoring, Unary, Value};
+use forebay_program::{NormKind, Op, Operand, Pairing, Pooling, Recent, Scoring, Value};
 
 use super::{Step, launch};
 use crate::driver::Launch;
-use crate::params::{CHUNK, Function, Kind, RowOp, Rows};
-use crate::schedule::{Fused, Light};
+use crate::params::{CHUNK, Kind, RowOp, Rows};
+use crate::schedule::{Function, Fused, Light};
 
 /// Columns in a slice, if the ops allow so few: four for each thread.
 const SLICE: usize = 1024;
@@ -42,7 +42,7 @@ impl RowOp {
         }
     }
 
-    fn entries(self, function: Function, f: [f32; 2], b_width: usize) -> Self {
+    fn entries(self, (function, f): (Function, [f32; 2]), b_width: usize) -> Self {
         let repeated = if b_width == 1 { 0 } else { b_width };
         Self { f, ..self.of(Kind::Entries, &[function as usize, b_width]) }.vector_if(&[repeated])
     }
@@ -89,25 +89,9 @@ impl Step<'_> {
                 let n = [program.width(a) / parts, program.width(b) / parts];
                 op.of(Kind::Join, &n).with(value(b)).vector_if(&n)
             }
-            Op::Map(_, function) => {
-                let (function, f) = match function {
-                    Unary::Scale(factor) => (Function::Scale, [factor, 0.0]),
-                    Unary::Sigmoid { scale, bias } => (Function::Sigmoid, [scale, bias]),
-                    Unary::Silu => (Function::Silu, [0.0; 2]),
-                    Unary::Softplus => (Function::Softplus, [0.0; 2]),
-                    Unary::Exp => (Function::Exp, [0.0; 2]),
-                    Unary::SignedSqrt { floor } => (Function::SignedSqrt, [floor, 0.0]),
-                };
-                op.entries(function, f, 0)
-            }
-            Op::Zip(_, b, function) => {
-                let (function, constant) = match function {
-                    Binary::AddScaled(factor) => (Function::AddScaled, factor),
-                    Binary::Mul => (Function::Mul, 0.0),
-                    Binary::SwiGlu { limit } => (Function::SwiGlu, limit),
-                };
-                op.with(self.operand(b)).entries(function, [constant, 0.0], width_of(b))
-            }
+            Op::Score(_, Scoring::Softmax) => op.of(Kind::Softmax, &[]),
+            Op::Map(..) | Op::Score(..) => op.entries(Function::of(&node.op), 0),
+            Op::Zip(_, b, _) => op.with(self.operand(b)).entries(Function::of(&node.op), width_of(b)),
             Op::Dot(_, b, group) => op.of(Kind::Dots, &[group]).with(value(b)),
             Op::Norm(_, norm) => {
                 let kinds = [NormKind::Rms, NormKind::L2, NormKind::Layer];
@@ -132,9 +116,6 @@ impl Step<'_> {
             Op::Sinkhorn { rounds, eps, .. } => {
                 RowOp { f: [eps, 0.0], ..op.of(Kind::Sinkhorn, &[width.isqrt(), rounds]) }
             }
-            Op::Score(_, Scoring::Softmax) => op.of(Kind::Softmax, &[]),
-            Op::Score(_, Scoring::Sigmoid) => op.entries(Function::Sigmoid, [1.0, 0.0], 0),
-            Op::Score(_, Scoring::SqrtSoftplus) => op.entries(Function::SqrtSoftplus, [0.0; 2], 0),
             Op::BestGroups(_, it) => op.of(Kind::BestGroups, &[it.count, it.kept, it.judged_by]),
             Op::TopK(..) => op.of(Kind::TopK, &[]),
             Op::Weigh { ids, normalise, scale, .. } => {

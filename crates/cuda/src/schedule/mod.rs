@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use forebay_device::{Footprint, Precision, StateLayout, StepSize};
 use forebay_program::{PAGE, Program, Value};
-use forebay_tasks::Sizes;
 pub use forebay_tasks::{
-    ALIGNMENT, Cursor, Fused, Kinds, Light, Planes, Tasks, Work, common_multiple, rounds,
+    ALIGNMENT, Cursor, Extent, Function, Fused, Kinds, Light, Planes, Tasks, Work, common_multiple, rounds,
 };
+use forebay_tasks::{MOST_DECODED, Sizes};
 
 use crate::Gpu;
 use crate::graphs::MOST_SHAPES;
@@ -17,9 +17,6 @@ use crate::staging::Rooms;
 const MIB: usize = 1 << 20;
 
 const SIZES: Sizes = Sizes { record: RECORD, tile: size_of::<Tile>() };
-
-/// The most rows in a step that is replayed as a graph.
-pub const MOST_DECODED: usize = 64;
 
 /// The driver rounds each of our few allocations up to 2 MiB.
 const ROUNDING: usize = 8 * MIB;

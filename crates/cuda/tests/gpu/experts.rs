@@ -60,6 +60,14 @@ fn gpu_experts_of_mixed_formats() {
     each(&PRECISIONS, |&precision| check(&rig, &steps, precision, &[(1, 0.0), (4, 0.5)]));
 }
 
+/// From a quarter to half as many choices as experts, so that some are chosen twice and most never.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_experts_that_few_tokens_share() {
+    let rig = bank(&[[Format::Mxfp4; 3], [Format::Q4K, Format::Q4K, Format::Bf16]], [48, 3], [256, 256]);
+    check(&rig, &alone(&[4, 5, 8, 8, 9]), Precision::Fast, &[]);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn hardware_experts_in_every_format() {
