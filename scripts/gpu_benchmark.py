@@ -37,6 +37,7 @@ class Row:
 
     title: str
     model: str = "v4"
+    device: str = "cuda:0"
     ours: str = ""
     peer: tuple[str, ...] = ("",)
     prompt: int = 2048
@@ -69,6 +70,13 @@ ROWS = {
     ),
     "native": Row("V4 in FP8 and FP4, all in VRAM", model="native", peer=(), gen=128, limit=1480),
     "nvfp4": Row("V4 in FP8 and NVFP4, all in VRAM", model="nvfp4", peer=(), gen=128, limit=1470),
+    # These are compared with other rows of Forebay. Vulkan uploads every miss.
+    "split": Row("V4-8, all in VRAM, split on one card", device="cuda:0,cuda:0", peer=(), gen=128),
+    "vulkan": Row("V4-8, all in VRAM, with Vulkan", device="vulkan:0", peer=(), gen=128),
+    "uploads": Row("V4-8, 512 experts in VRAM, no CPU share", ours="--vram-slots 512 --cpu-share 0", peer=()),
+    "vulkan-cached": Row(
+        "V4-8, 512 experts in VRAM, with Vulkan", device="vulkan:0", ours="--vram-slots 512", peer=()
+    ),
 }
 
 
@@ -100,7 +108,7 @@ def parse_ours(text: str) -> tuple[Rates, str]:
         f"{report['vram_slots']} slots, {middle('vram_hit_rate'):.1%} hits; a token:"
         f" {middle('upload_bytes_per_token') / 1e6:.1f} MB uploaded,"
         f" {middle('cpu_experts_per_token'):.1f} experts on the CPU,"
-        f" {middle('disk_bytes_per_token') / 1e6:.1f} MB from disk"
+        f" {middle('disk_bytes_per_token') / 1e6:.1f} MB from disk; logits {report['runs'][-1]['logits_hash']}"
     )
 
 
@@ -150,8 +158,8 @@ class Contender:
 
 def ours(name: str, program: Path, model: Path) -> Contender:
     row = ROWS[name]
-    flags = f"--device cuda:0 --prompt-tokens {row.prompt} --gen-tokens {row.gen} --batch {row.batch}"
-    flags += f" --threads {row.threads} {row.ours} --repeat {REPEATS} --json"
+    flags = f"--device {row.device} --prompt-tokens {row.prompt} --gen-tokens {row.gen}"
+    flags += f" --batch {row.batch} --threads {row.threads} {row.ours} --repeat {REPEATS} --json"
     return Contender(f"{name}, Forebay", [str(program), "bench", str(model), *flags.split()], parse_ours)
 
 

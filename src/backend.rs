@@ -168,14 +168,15 @@ impl Job<'_> {
         let real = |it: Range<usize>| if from_end { layers - it.end..layers - it.start } else { it };
         let members = if from_end { members.iter().rev().cloned().collect() } else { members.to_vec() };
         let dealt = plan::deal(layers, &shares(&members), |index, Range { start, end }| {
-            let (parts, mut low, mut high) = (namings(&members[index].hardware, &members), start, end);
-            while low < high {
-                let middle = high - (high - low) / 2;
-                let (seat, _) = self.seat(&members[index], real(start..middle), parts, memory)?;
-                let is_roomy = seat.is_roomy(self.settings, parts).map_err(Error::plan)?;
-                if is_roomy { low = middle } else { high = middle - 1 }
-            }
-            Ok::<_, Error>(low - start)
+            let (parts, mut fault) = (namings(&members[index].hardware, &members), None);
+            let is_roomy = |count| {
+                let (seat, _) = self.seat(&members[index], real(start..start + count), parts, memory)?;
+                seat.is_roomy(self.settings, parts).map_err(Error::plan)
+            };
+            let kept = plan::largest(end - start, |count| {
+                is_roomy(count).map_err(|it| fault = Some(it)) == Ok(true)
+            });
+            fault.map_or(Ok(kept.unwrap_or(0)), Err)
         })?;
         self.on(members.into_iter().zip(dealt.into_iter().map(real)).collect())
     }

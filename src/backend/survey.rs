@@ -70,6 +70,7 @@ fn vulkan(adapter: Adapter) -> Found {
         (true, adapter.driver),
         (adapter.shuffles, subgroups),
         (adapter.integer_dot, "integer dot products".into()),
+        (adapter.matrices.is_some(), "cooperative matrices".into()),
         (adapter.transfer_queue, "a transfer queue".into()),
         (adapter.host_import, "imported RAM".into()),
     ];

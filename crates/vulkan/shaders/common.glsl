@@ -42,6 +42,10 @@ POINTER(Address, u64, 8);
 #define WORD(base, index) Word((base) + 4 * (index)).at
 #define FLOAT(base, index) Float((base) + 4 * (index)).at
 
+// A constant that the pipeline may have been spared.
+const uint UNKNOWN = ~0u;
+#define KNOWN_OR(constant, other) ((constant) != UNKNOWN ? (constant) : (other))
+
 const uint NO_ID = ~0u, ONES = 0x01010101u;
 #define INFINITY uintBitsToFloat(0x7f800000u)
 

@@ -55,16 +55,24 @@ uint word_at(uint i) { return BYTES % 4 == 0 ? Word(matrix + (unit + i)).at : pa
 
 uint funnel(uint low, uint high, uint shift) { return uint(packUint2x32(uvec2(low, high)) >> shift); }
 
-// Sixteen bytes. It may read four too far, which `Cursor` allows for.
+// Sixteen of 32 bytes, from `at % 16`.
+uvec4 within(uvec4 a, uvec4 b, uint at) {
+  bool far = (at & 8) != 0, odd = (at & 4) != 0;
+  uvec4 w = far ? uvec4(a.zw, b.xy) : a;
+  uvec2 rest = far ? b.zw : b.xy;
+  w = odd ? uvec4(w.yzw, rest.x) : w;
+  uint shift = at % 4 * 8, last = odd ? rest.y : rest.x;
+  return uvec4(funnel(w.x, w.y, shift), funnel(w.y, w.z, shift), funnel(w.z, w.w, shift), funnel(w.w, last, shift));
+}
+
+// Sixteen bytes. It may read sixteen too far, which `Cursor` allows for.
 uvec4 words_at(uint i) {
   uint at = unit + i;
   if (BYTES % 16 == 0) return Word4(matrix + at).at;
-  u64 first = matrix + (at & ~3u);
-  if (BYTES % 8 == 0) return uvec4(Word2(first).at, Word2(first + 8).at);
-  uvec4 w = uvec4(WORD(first, 0), WORD(first, 1), WORD(first, 2), WORD(first, 3));
-  if (BYTES % 4 == 0) return w;
-  uint shift = at % 4 * 8, last = WORD(first, 4);
-  return uvec4(funnel(w.x, w.y, shift), funnel(w.y, w.z, shift), funnel(w.z, w.w, shift), funnel(w.w, last, shift));
+  if (BYTES % 8 == 0) return uvec4(Word2(matrix + at).at, Word2(matrix + at + 8).at);
+  if (BYTES % 4 == 0) return uvec4(WORD(matrix + at, 0), WORD(matrix + at, 1), WORD(matrix + at, 2), WORD(matrix + at, 3));
+  u64 first = matrix + (at & ~15u);
+  return within(Word4(first).at, Word4(first + 16).at, at);
 }
 
 float e8m0(uint code) { return uintBitsToFloat(max(code << 23, 1u << 22)); }
@@ -91,17 +99,25 @@ uvec4 spread(uint bits) { return (uvec4(bits) >> uvec4(0, 4, 8, 12) & 15u) * 0x0
 // Negates the bytes that have a 1 in `signs`.
 uvec4 negated(uvec4 sizes, uvec4 signs) { return ((sizes ^ signs * 127u) + signs) ^ signs << 7; }
 
-// Twice the E2M1 in each low nibble: 0, 1, 2, 3, 4, 6, 8 or 12, and a sign.
-uvec4 fp4(uvec4 nibbles) {
-  uvec4 m = nibbles & 7 * ONES;
-  return negated(m + (m & (m >> 2 & ONES) * 3u) + ((m + ONES) >> 2 & 2 * ONES), nibbles >> 3 & ONES);
+// Twice the E2M1 in each nibble: 0, 1, 2, 3, 4, 6, 8 or 12, and a sign. The low nibbles make the first half. This bounds
+// products of FP4, so all eight of a word are worked on together, as the four lowest bits of their codes and a sign.
+Block fp4(uvec4 words, vec2 scales) {
+  const uint EACH = 0x11111111u;
+  uvec4 m = words & 7 * EACH, sizes = m + (words & (words >> 2 & EACH) * 3u) + ((m + EACH) >> 2 & 2 * EACH);
+  uvec4 negative = (words & m + 7 * EACH & 8 * EACH) >> 3, signs = negative * 15u, bits = (sizes ^ signs) + negative;
+  return Block(bits & 15 * ONES | signs << 4 & 240 * ONES, bits >> 4 & 15 * ONES | signs & 240 * ONES, scales * 0.5, vec2(0));
 }
 
-// Sixteen nibbles in sequence, one in each byte.
-uvec4 in_sequence(uvec2 words) {
-  uvec4 x = uvec4(words.x & 0xffffu, words.x >> 16, words.y & 0xffffu, words.y >> 16);
-  x = (x | x << 8) & 0x00ff00ffu;
-  return x | x << 4;
+// Exchanges the bits of `mask` with those `distance` above them.
+uvec4 swapped(uvec4 x, uint mask, uint distance) {
+  uvec4 change = (x ^ x >> distance) & mask;
+  return x ^ change ^ change << distance;
+}
+
+// Of nibbles in sequence. They are moved so that each word's first four are its low ones.
+Block fp4_in_sequence(uvec4 words, vec2 scales) {
+  Block b = fp4(swapped(swapped(words, 0x0000ff00u, 8), 0x00f000f0u, 4), scales);
+  return Block(uvec4(b.low.x, b.high.x, b.low.y, b.high.y), uvec4(b.low.z, b.high.z, b.low.w, b.high.w), b.scales, vec2(0));
 }
 
 Block split(uvec4 bytes, float scale) { return Block(bytes & 15 * ONES, bytes >> 4 & 15 * ONES, vec2(scale), vec2(0)); }
@@ -121,11 +137,15 @@ Block small(uint index) {
     uvec4 bytes = words_at(0);
     vec2 scales = FORMAT == FP4 ? vec2(e8m0(uint(Byte(matrix + (p.scales + index)).at)))
                                 : e4m3(uint(Pair(matrix + (p.scales + 2 * index)).at)).xy * Float(matrix + p.factor).at;
-    return Block(fp4(in_sequence(bytes.xy)), fp4(in_sequence(bytes.zw)), scales * 0.5, vec2(0));
+    return fp4_in_sequence(bytes, scales);
   }
-  if (FORMAT == Q8_0) return Block(words_at(2), words_at(18), vec2(half_at(0)), vec2(0));
+  if (FORMAT == Q8_0) {
+    u64 first = matrix + (unit + 2 & ~15u);
+    uvec4 middle = Word4(first + 16).at;
+    return Block(within(Word4(first).at, middle, unit + 2), within(middle, Word4(first + 32).at, unit + 2), vec2(half_at(0)), vec2(0));
+  }
   uvec4 bytes = words_at(BYTES - 16);
-  if (FORMAT == MXFP4) return Block(fp4(bytes), fp4(bytes >> 4), vec2(e8m0(byte_at(0)) * 0.5), vec2(0));
+  if (FORMAT == MXFP4) return fp4(bytes, vec2(e8m0(byte_at(0))));
   if (FORMAT == IQ4_NL) return iq4(bytes, half_at(0));
   Block b = split(bytes, half_at(0));
   const bool FIFTH = FORMAT == Q5_0 || FORMAT == Q5_1;
@@ -257,11 +277,11 @@ Block decode(uint row, uint index) {
     float scale = 1.0;
     if (FORMAT == FP8) {
       bool tiled = p.scales != 0;
-      scale = plane_scale(tiled ? p.scales : p.factor, tiled ? row / 128 * ceiling(p.cols, 128) + index / 4 : 0);
+      scale = plane_scale(tiled ? p.scales : p.factor, tiled ? row / 128 * ceiling(COLS, 128) + index / 4 : 0);
     }
     return Block(uvec4(0), uvec4(0), vec2(scale), vec2(0));
   }
-  uint units = row * (p.cols / UNIT) + index * 32 / UNIT;
+  uint units = row * (COLS / UNIT) + index * 32 / UNIT;
   unit = p.data + units * BYTES;
   if (UNIT == 32) return small(units);
   if (FORMAT <= IQ4_XS) return nested(index % 8);
@@ -281,7 +301,7 @@ mat2x4 weights(Block b, uint row, uint col) {
     float scale = second ? b.scales.y : b.scales.x, minimum = second ? b.minimums.y : b.minimums.x;
     return mat2x4(signed_bytes(own.x) * scale - minimum, signed_bytes(own.y) * scale - minimum);
   }
-  u64 at = matrix + (p.data + (row * p.cols + col) * BYTES);
+  u64 at = matrix + (p.data + (row * COLS + col) * BYTES);
   if (WHOLE) {
     if (FORMAT == F32) return mat2x4(Float4(at).at, Float4(at + 16).at);
     if (FORMAT == FP8) {
@@ -293,11 +313,11 @@ mat2x4 weights(Block b, uint row, uint col) {
   }
   mat2x4 w = mat2x4(0);
   UNROLL for (uint i = 0; i < 8; i++) {
-    uint own = col + i < p.cols ? i : 0;
+    uint own = col + i < COLS ? i : 0;
     float x = FORMAT == F32   ? FLOAT(at, own)
               : FORMAT == FP8 ? e4m3(uint(Byte(at + own).at)).x * b.scales.x
                               : pair_of(uint(Pair(at + 2 * own).at)).x;
-    w[i / 4][i % 4] = col + i < p.cols ? x : 0.0;
+    w[i / 4][i % 4] = col + i < COLS ? x : 0.0;
   }
   return w;
 }

@@ -11,7 +11,7 @@ layout(constant_id = 9) const bool ROUNDED = false;
 layout(constant_id = 10) const uint ROWS = 1;
 layout(constant_id = 11) const uint TOKENS = 1;
 
-u64 input_of(uint token) { return p.frame + (p.x + token / p.used * p.x_stride + GROUP.z * p.x_run); }
+u64 input_of(uint token) { return p.frame + (p.x + token / USED * p.x_stride + GROUP.z * p.x_run); }
 u64 result_of(uint token) { return p.frame + (p.result + token * p.result_stride); }
 
 // Four activations of a row of `width`, and 0 past its end.

@@ -33,8 +33,8 @@ Place place_of(uint row) { return Place(p.frame + 48 * row); }
 // The row of a position: in the step, or before it in the window that begins `offset` floats into the block.
 u64 recent(uint row, uint ref, uint width, uint offset, uint depth, uint position) {
   Place place = place_of(row);
-  if (position >= place.start) return row_of(ref, row + position - place.position, width);
-  return place.block + 4 * (offset + position % depth * width);
+  u64 in_step = row_of(ref, row + position - place.position, width), kept = place.block + 4 * (offset + position % depth * width);
+  return position >= place.start ? in_step : kept;
 }
 
 // An entry of the log that begins `offset` bytes into each page, and has one for `1 << shift` positions.

@@ -29,6 +29,13 @@ layout(push_constant) uniform Product {
   float limit;
 } p;
 
+// Unless few.comp knows better.
+#ifndef COLS
+#define COLS p.cols
+#define SOURCE p.source
+#define USED p.used
+#endif
+
 struct Tile {
   u64 matrix;
   uint first, count;
@@ -36,8 +43,8 @@ struct Tile {
 
 Tile find_tile(uint size) {
   uint index = GROUP.y;
-  if (p.source == DENSE) return Tile(p.base, index * size, min(size, p.tokens - index * size));
-  if (p.source == LISTED) {
+  if (SOURCE == DENSE) return Tile(p.base, index * size, min(size, p.tokens - index * size));
+  if (SOURCE == LISTED) {
     uvec4 tile = Word4(p.frame + (p.tiles + 16 * index)).at;
     return Tile(packUint2x32(tile.xy), tile.z, tile.w);
   }
@@ -48,5 +55,5 @@ Tile find_tile(uint size) {
 // A token, or a choice: `row * used + rank`. Past the tile's end, it is the last one.
 uint member(Tile tile, uint index) {
   index = tile.first + min(index, tile.count - 1);
-  return p.source == LISTED ? WORD(p.frame + p.choices, index) : index;
+  return SOURCE == LISTED ? WORD(p.frame + p.choices, index) : index;
 }

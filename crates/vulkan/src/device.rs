@@ -12,10 +12,10 @@ use forebay_program::{BankId, PAGE, Value};
 use crate::driver::{Commands, Gpu, Lane, Launch, Mapped, Mark, Spot};
 use crate::kernels::codebooks;
 use crate::launch::Sorted;
-use crate::model::{Extent, Model};
+use crate::model::Model;
 use crate::params::{Place, WORD};
 use crate::recordings::Recordings;
-use crate::schedule::{MOST_DECODED, Rooms, Schedule, Work};
+use crate::schedule::{Extent, Rooms, Schedule, Work};
 use crate::uploads::{Uploads, copies};
 
 /// A step that is not replayed is submitted in pieces of up to this many levels, so that the device starts sooner.
@@ -125,7 +125,8 @@ impl Vulkan {
             table.iter_mut().zip(&segment.pages).for_each(|(out, &page)| *out = model.page(page).address);
         }
         // SAFETY: as above.
-        let places = unsafe { self.staging.items::<Place>(self.extent.table_bytes(), batch.rows()) };
+        let places =
+            unsafe { self.staging.items::<Place>(model.step(self.extent).table_bytes(), batch.rows()) };
         for (index, segment) in batch.segments.iter().enumerate() {
             let (start, end) = (segment.position as u32, (segment.position + segment.rows.len()) as u32);
             let (block, pages) =
@@ -174,14 +175,7 @@ fn record(
 
 impl Device for Vulkan {
     fn begin(&mut self, batch: Batch) -> Result<(), Error> {
-        let (rows, sequences) = (batch.rows(), batch.segments.len());
-        let decode = rows == sequences && rows <= MOST_DECODED;
-        let mut reach = batch.segments.iter().map(|it| it.position + it.rows.len()).fold(1, usize::max);
-        if decode {
-            // Recordings serve until a sequence has doubled.
-            reach = reach.max(reach.max(PAGE).next_power_of_two().min(self.model.largest.context));
-        }
-        let extent = Extent { rows, outputs: batch.outputs.len(), sequences, reach, decode };
+        let extent = Extent::new(&batch, self.model.largest.context);
         assert!(
             extent == self.extent || self.model.allows(extent),
             "the step is larger than the plan allows"
@@ -189,6 +183,8 @@ impl Device for Vulkan {
         self.compute.wait(self.staged)?;
         (self.extent, self.fresh, self.request) = (extent, true, None);
         self.write_header(&batch);
+        // SAFETY: the last step has been waited for.
+        unsafe { self.staging.items::<u32>(self.rooms.flag, 1)[0] = 0 };
         Ok(())
     }
 
@@ -196,7 +192,7 @@ impl Device for Vulkan {
         let step = self.model.step(self.extent);
         assert!(self.fresh && step.offset(value) < step.header_bytes(), "an input of a new step");
         // SAFETY: the header is not yet queued.
-        unsafe { self.staging.items(self.extent.table_bytes() + step.offset(value), step.len(value)) }
+        unsafe { self.staging.items(step.table_bytes() + step.offset(value), step.len(value)) }
     }
 
     fn run(&mut self, nodes: Range<usize>) -> Result<(), Error> {
@@ -206,7 +202,7 @@ impl Device for Vulkan {
             step.tasks.boundaries[&nodes.start]..step.tasks.boundaries[&nodes.end],
             self.model.requested(nodes.end),
         );
-        let header = (staging, self.model.scratch(), self.extent.table_bytes() + step.header_bytes());
+        let header = (staging, self.model.scratch(), step.table_bytes() + step.header_bytes());
         let upload = std::mem::take(&mut self.fresh).then_some(header);
         let shown = match requested {
             Some(bank) => Some((step.tasks.layers[bank.0].ids, staging + self.rooms.ids)),
@@ -222,11 +218,15 @@ impl Device for Vulkan {
                 !step.tasks.tasks[tasks.clone()].iter().any(|task| waits(&task.work)),
                 "a bank is not settled"
             );
-            step.levels(tasks.clone())
+            let mut levels = step.levels(tasks.clone());
+            if nodes.end == program.nodes.len() && step.len(program.logits) > 0 {
+                levels.push(vec![step.inspect(staging + self.rooms.flag)]);
+            }
+            levels
         };
 
         if let Some(recordings) = self.recordings.as_mut().filter(|_| step.extent.decode) {
-            let recording = match recordings.of(step.extent, &mut self.compute).entry(nodes) {
+            let recording = match recordings.of(step.extent, &mut self.compute).entry(nodes.clone()) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     let all = |commands: &Commands| record(commands, upload, &levels(), download);
@@ -270,6 +270,12 @@ impl Device for Vulkan {
         self.compute.wait(self.staged)?;
         // SAFETY: their copy has passed, and no more can be queued during the borrow.
         Ok(unsafe { self.staging.items(0, step.len(value)) })
+    }
+
+    fn knows_logits_finite(&mut self) -> Result<bool, Error> {
+        self.compute.wait(self.staged)?;
+        // SAFETY: the work that writes it has passed.
+        Ok(unsafe { self.staging.items::<u32>(self.rooms.flag, 1)[0] == 0 })
     }
 
     fn release_scratch(&mut self) -> Result<(), Error> {

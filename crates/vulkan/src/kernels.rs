@@ -24,8 +24,10 @@ macro_rules! shaders {
 
 shaders! {
     Rows = "rows",
+    Known = "known",
     Few = "few",
     Many = "many",
+    Cooperative = "cooperative",
     Activate = "activate",
     Group = "group",
     Attend = "attend",
@@ -33,9 +35,10 @@ shaders! {
     Score = "score",
     Choose = "choose",
     Delta = "delta",
+    Inspect = "inspect",
 }
 
-/// The threads in a workgroup, for all shaders but that of light ops.
+/// The threads in a workgroup, for all shaders but those of light ops and of cooperative matrices.
 pub const THREADS: usize = 256;
 
 /// What a pipeline is made from.

@@ -7,7 +7,7 @@ use forebay_program::{BankId, Op, Rows, Value};
 
 use crate::driver::{Arena, Spot};
 use crate::params::WORD;
-use crate::schedule::{ALIGNMENT, Tasks, table_bytes};
+use crate::schedule::{ALIGNMENT, Extent, Tasks, table_bytes};
 use crate::{Gpu, Schedule};
 
 /// What stays the same from step to step.
@@ -24,25 +24,6 @@ pub struct Model {
     working: Arena,
     /// How far it can reach.
     scratch_bytes: usize,
-}
-
-/// What a step's commands depend on, apart from what never changes.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Extent {
-    pub rows: usize,
-    pub outputs: usize,
-    pub sequences: usize,
-    /// No sequence is longer after the step.
-    pub reach: usize,
-    /// Whether it uses the schedule's tasks for decode.
-    pub decode: bool,
-}
-
-impl Extent {
-    /// The page tables lie before the frame, which holds the places, the inputs, the values and the workspace.
-    pub fn table_bytes(&self) -> usize {
-        table_bytes(self.sequences, self.reach)
-    }
 }
 
 /// One step of a model.
@@ -139,8 +120,13 @@ impl Model {
 }
 
 impl Step<'_> {
+    /// The page tables lie before the frame, which holds the places, the inputs, the values and the workspace.
+    pub fn table_bytes(&self) -> usize {
+        table_bytes(self.extent.sequences, self.extent.reach)
+    }
+
     pub fn frame(&self) -> Spot {
-        self.model.scratch() + self.extent.table_bytes()
+        self.model.scratch() + self.table_bytes()
     }
 
     pub fn count(&self, rows: Rows) -> usize {

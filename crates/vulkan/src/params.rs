@@ -59,6 +59,7 @@ twins! {
         first_row: u32, run_rows: u32, run_bytes: u32, x_run: u32, x_stride: u32, result_stride: u32,
         tokens: u32, used: u32, scale_bytes: u32, lanes: u32, teams: u32, limit: f32,
     }
+    Inspection { values: u64, flag: u64, count: u32, each: u32 }
     Grouping { slots: u64, ids: u64, tiles: u64, choices: u64, count: u32, experts: u32, tile: u32, most_tiles: u32 }
     Source {
         value: Ref, ids: Ref, id_count: u32, id_block: u32, widths: [u32; 2], offsets: [u32; 2], reach: u32, bytes: u32,
@@ -74,6 +75,20 @@ twins! {
     Delta {
         queries: Ref, keys: Ref, values: Ref, decay: Ref, beta: Ref, result: Ref,
         cell: u32, heads: u32, key_heads: u32, value_width: u32, cyclic: u32,
+    }
+}
+
+impl RowOp {
+    /// The constants of `known.comp`.
+    pub fn shape(mut self) -> impl Iterator<Item = usize> {
+        const UNKNOWN: u32 = u32::MAX;
+        let is = |kinds: &[Kind]| kinds.iter().any(|&kind| kind as u32 == self.kind);
+        // Without the offsets of state, one pipeline serves every layer.
+        let offsets = [(0, is(&[Kind::Store, Kind::Conv, Kind::Pool])), (3, is(&[Kind::Keep, Kind::Pool]))];
+        // Its loop over the scores would be unrolled, and take longer to fetch than to run.
+        let a_width = if is(&[Kind::TopK]) { UNKNOWN } else { self.a_width };
+        offsets.into_iter().filter(|it| it.1).for_each(|(index, _)| self.n[index] = UNKNOWN);
+        [self.kind, self.width, a_width, self.b_width].into_iter().chain(self.n).map(|word| word as usize)
     }
 }
 
@@ -101,18 +116,4 @@ pub enum Kind {
     Keep,
     Conv,
     Pool,
-}
-
-#[derive(Clone, Copy)]
-pub enum Function {
-    Scale,
-    Sigmoid,
-    Silu,
-    Softplus,
-    Exp,
-    SignedSqrt,
-    SqrtSoftplus,
-    AddScaled,
-    Mul,
-    SwiGlu,
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::driver::{Lane, Recording};
-use crate::model::Extent;
+use crate::schedule::Extent;
 
 /// The sizes of step whose recordings are kept.
 const MOST_SIZES: usize = 8;

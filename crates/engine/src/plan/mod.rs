@@ -163,7 +163,7 @@ struct Costs<'a> {
 }
 
 /// The largest of `1..=most` for which a condition holds that, once false, stays false.
-fn largest(most: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
+pub fn largest(most: usize, mut holds: impl FnMut(usize) -> bool) -> Option<usize> {
     let (mut low, mut high) = (0, most);
     while low < high {
         let middle = high - (high - low) / 2;

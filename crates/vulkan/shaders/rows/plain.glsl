@@ -16,7 +16,7 @@ float joined(uint col) {
   return Float(i < op.n0 ? a + 4 * (part * op.n0 + i) : b + 4 * (part * op.n1 + i - op.n0)).at;
 }
 
-// `Function` in `src/params.rs`.
+// `Function` of `forebay_tasks`.
 const uint SCALE = 0, SIGMOID = 1, SILU = 2, SOFTPLUS = 3, EXP = 4, SIGNED_SQRT = 5, SQRT_SOFTPLUS = 6, ADD_SCALED = 7,
            MUL = 8, SWIGLU = 9;
 
@@ -65,7 +65,17 @@ void sum_groups(uint what, u64 x, u64 y, uint group, uint count) {
     if (index < count) {
       uint end = index * group + min(group, start + piece);
       float centre = what == SQUARES ? centres[index] : 0.0;
-      ROLLED for (uint i = index * group + start + THREAD % 8; i < end; i += 16 * AHEAD) {
+      uint i = index * group + start + THREAD % 8;
+      // A whole piece of a norm has all its reads in flight.
+      if (THREADS > 64 && what == SQUARES && i + 248 < end) {
+        u64 own = x + 4 * i;
+        UNROLL for (uint j = 0; j < 256; j += 8) {
+          float u = FLOAT(own, j) - centre;
+          sum = fma(u, u, sum);
+        }
+        i += 256;
+      }
+      ROLLED for (; i < end; i += 16 * AHEAD) {
         UNROLL for (uint j = 0; j < 16 * AHEAD; j += 8) {
           uint at = min(i + j, end - 1);
           float u = FLOAT(x, at) - centre, next = what == VALUES ? sum + u : fma(u, what == SQUARES ? u : FLOAT(y, at), sum);
@@ -79,7 +89,11 @@ void sum_groups(uint what, u64 x, u64 y, uint group, uint count) {
   barrier();
   ROLLED for (uint index = THREAD; index < count; index += THREADS) {
     float sum = 0.0;
-    for (uint i = 0; i < pieces; i++) sum += terms[index * pieces + i];
+    uint i = index * pieces, end = i + pieces;
+    ROLLED for (; i + 16 <= end; i += 16) {
+      UNROLL for (uint j = 0; j < 16; j++) sum += terms[i + j];
+    }
+    ROLLED for (; i < end; i++) sum += terms[i];
     sums[index] = sum;
   }
   barrier();
@@ -100,21 +114,29 @@ float normed(uint col, uint index) {
   return (FLOAT(a, col) - centres[index]) * sums[index] * (op.n2 == 0 ? 1.0 : FLOAT(b, rest(col, op.n2)));
 }
 
-// n: the kind, the group, and the width of the weight `b`, or 0. f: eps.
+vec4 four_normed(uint col, uint index) {
+  return (FOUR(a, col) - centres[index]) * sums[index] * (op.n2 == 0 ? vec4(1) : FOUR(b, rest(col, op.n2)));
+}
+
+// n: the kind, the group, and the width of the weight `b`, or 0. f: eps, and the group again.
 void norm() {
   uint group = op.n1;
   ROLLED for (uint first = from; first < to; first += groups_at_once(group) * group) {
     uint count = min(groups_at_once(group), (to - first) / group);
     if (first != from) barrier();
     if (op.n0 == LAYER) sum_groups(VALUES, a + 4 * first, a, group, count);
-    ROLLED for (uint i = THREAD; i < count; i += THREADS) centres[i] = op.n0 == LAYER ? sums[i] / float(group) : 0.0;
+    ROLLED for (uint i = THREAD; i < count; i += THREADS) centres[i] = op.n0 == LAYER ? sums[i] / op.f1 : 0.0;
     barrier();
     sum_groups(SQUARES, a + 4 * first, a, group, count);
     ROLLED for (uint i = THREAD; i < count; i += THREADS) {
-      sums[i] = inversesqrt((op.n0 == L2 ? sums[i] : sums[i] / float(group)) + op.f0);
+      sums[i] = inversesqrt((op.n0 == L2 ? sums[i] : sums[i] / op.f1) + op.f0);
     }
     barrier();
-    FILL(first, first + count * group, normed(col, quotient(col - first, group)))
+    if (in_fours(group | op.n2) && b % 16 == 0) {
+      FILL_FOURS(first, first + count * group, four_normed(col, quotient(col - first, group)))
+    } else {
+      FILL(first, first + count * group, normed(col, quotient(col - first, group)))
+    }
   }
 }
 
@@ -129,9 +151,28 @@ float turned(uint col) {
   return x * FLOAT(b, pair) + (first ? -other : other);
 }
 
+void mixed_in_fours(u64 base) {
+  ROLLED for (uint col = from + 4 * THREAD; col < to; col += 4 * THREADS) {
+    uint part = quotient(col, op.n1), own = col - part * op.n1;
+    vec4 made = op.c == 0 ? vec4(0) : FOUR(base, col);
+    ROLLED for (uint first = 0; first < op.n0; first += 2 * AHEAD) {
+      UNROLL for (uint j = 0; j < 2 * AHEAD; j++) {
+        uint i = min(first + j, op.n0 - 1);
+        vec4 next = fma(FOUR(a, i * op.n1 + own), vec4(FLOAT(b, i * op.n2 + part)), made);
+        made = first + j < op.n0 ? next : made;
+      }
+    }
+    FOUR(result, col) = made;
+  }
+}
+
 // n: the parts of `a`, their width, and the parts of the result. `b` is the weights, and `c` any base.
 void mixed() {
   u64 base = row_of(op.c, row, op.width);
+  if (in_fours(op.n1) && base % 16 == 0) {
+    mixed_in_fours(base);
+    return;
+  }
   ROLLED for (uint own = from + THREAD; own < to; own += AHEAD * THREADS) {
     float made[AHEAD];
     uint parts[AHEAD], cols[AHEAD];

@@ -19,7 +19,12 @@ shared uint ranks[SPARE];
 // How many of the first `count` in `ranks`, whose ids begin at `first`, are chosen before this one.
 uint beaten_by(uint rank, uint id, uint first, uint count) {
   uint better = 0;
-  for (uint i = 0; i < count; i++) better += ranks[i] > rank || (ranks[i] == rank && first + i < id) ? 1 : 0;
+  ROLLED for (uint start = 0; start < count; start += 8 * AHEAD) {
+    UNROLL for (uint j = 0; j < 8 * AHEAD; j++) {
+      uint i = start + j, other = ranks[i];
+      better += uint(i < count) & (uint(other > rank) | uint(other == rank) & uint(first + i < id));
+    }
+  }
   return better;
 }
 

@@ -50,15 +50,21 @@ void pool() {
   EACH_COLUMN {
     // The softmax is kept up as the positions go by. Without gates, all weigh the same.
     float most = -INFINITY, sum = 0.0, pooled = 0.0;
-    ROLLED for (uint source = first; source < end; source++) {
-      uint channel = col + (source < group ? 0 : own_channels);
-      float gate = 0.0;
-      if (op.b != 0) {
-        gate = FLOAT(recent(row, op.b, op.a_width, op.n3, op.n4, source), channel) +
-               FLOAT(resolve(op.c), source % stride * op.a_width + channel);
+    ROLLED for (uint start = first; start < end; start += AHEAD) {
+      vec3 read[AHEAD];
+      UNROLL for (uint j = 0; j < AHEAD; j++) {
+        uint source = min(start + j, end - 1), channel = col + (source < group ? 0 : own_channels);
+        read[j] = vec3(earlier(source, channel), 0, 0);
+        if (op.b == 0) continue;
+        read[j].y = FLOAT(recent(row, op.b, op.a_width, op.n3, op.n4, source), channel);
+        read[j].z = FLOAT(resolve(op.c), rest(source, stride) * op.a_width + channel);
       }
-      float next = larger(most, gate), old = exponential(most - next), weight = exponential(gate - next);
-      most = next, sum = fma(sum, old, weight), pooled = fma(earlier(source, channel), weight, pooled * old);
+      UNROLL for (uint j = 0; j < AHEAD; j++) {
+        if (start + j >= end) continue;
+        float gate = read[j].y + read[j].z, next = larger(most, gate);
+        float old = exponential(most - next), weight = exponential(gate - next);
+        most = next, sum = fma(sum, old, weight), pooled = fma(read[j].x, weight, pooled * old);
+      }
     }
     FLOAT(result, col) = first == end ? 0.0 : pooled / sum;
   }

@@ -57,6 +57,8 @@ pub struct Adapter {
     pub shuffles: bool,
     /// Whether dot products of four bytes are accelerated.
     pub integer_dot: bool,
+    /// The rows, tokens and columns of its cooperative matrices of bytes, if it has some that the shaders can use.
+    pub matrices: Option<[usize; 3]>,
     /// Whether it can copy straight from the cache in RAM.
     pub host_import: bool,
     /// Whether copies have a queue of their own.
@@ -77,7 +79,7 @@ pub struct Adapter {
 
 /// Every Vulkan device, by its ordinal.
 pub fn adapters() -> Result<Vec<Adapter>, Unavailable> {
-    Adapter::all(&Instance::new(false)?)
+    Adapter::all(Instance::get(false)?)
 }
 
 fn text(field: Result<&CStr, std::ffi::FromBytesUntilNulError>) -> String {
@@ -98,13 +100,14 @@ impl Adapter {
             vk::Result::ERROR_INITIALIZATION_FAILED => Unavailable::NoDriver,
             _ => Unavailable::Refused("listing the devices", result),
         })?;
-        let mut all: Vec<_> = all.into_iter().map(|raw| Self::describe(&instance.raw, raw)).collect();
+        let mut all: Vec<_> = all.into_iter().map(|raw| Self::describe(instance, raw)).collect();
         all.sort_by_key(|it| it.kind);
         all.iter_mut().enumerate().for_each(|(ordinal, it)| it.name = format!("vulkan:{ordinal}"));
         Ok(all)
     }
 
-    fn describe(instance: &ash::Instance, raw: vk::PhysicalDevice) -> Self {
+    fn describe(loaded: &Instance, raw: vk::PhysicalDevice) -> Self {
+        let instance = &loaded.raw;
         // SAFETY: the device is the instance's.
         let (basic, families) = unsafe {
             (
@@ -179,6 +182,11 @@ impl Adapter {
             (0, _) => 8,
             (count, _) => count as usize,
         };
+        // Every workgroup is a multiple of 64 threads, and must be whole subgroups.
+        let shuffles = (2..=64).contains(&v13.max_subgroup_size);
+        let fixed = v13.min_subgroup_size == v13.max_subgroup_size
+            || v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        let cooperative = shuffles && fixed && has(ash::khr::cooperative_matrix::NAME);
         let mut adapter = Self {
             name: String::new(),
             model: text(basic.device_name_as_c_str()),
@@ -196,8 +204,8 @@ impl Adapter {
             free: 0,
             missing,
             subgroup_sizes: [v13.min_subgroup_size, v13.max_subgroup_size],
-            // Every workgroup is a multiple of 64 threads, and must be whole subgroups.
-            shuffles: (2..=64).contains(&v13.max_subgroup_size),
+            shuffles,
+            matrices: cooperative.then(|| super::matrices::best_shape(loaded, raw)).flatten(),
             integer_dot: v13.integer_dot_product4x8_bit_packed_signed_accelerated != 0,
             host_import: import.min_imported_host_pointer_alignment != 0
                 && CHEAP_IMPORTS.contains(&v12.driver_id),

@@ -90,10 +90,10 @@ impl Commands<'_> {
         }
     }
 
-    /// A copy that the host can read once the submission has passed.
+    /// A copy that the host can read once the submission has passed, as it can what shaders have written.
     pub fn download(&self, from: Spot, to: Spot, bytes: usize) {
         self.copy(from, to, bytes);
-        self.order((Stage::TRANSFER, Access::TRANSFER_WRITE), (Stage::HOST, Access::HOST_READ));
+        self.order((Stage::ALL_COMMANDS, Access::MEMORY_WRITE), (Stage::HOST, Access::HOST_READ));
     }
 
     /// Of whole words.

@@ -18,7 +18,7 @@ use crate::kernels::{Kernel, Shader};
 pub struct Trial {
     /// Run under the validation layers. See [`Gpu::complaints`].
     pub validate: bool,
-    /// Use no subgroups, dot products, imported memory or transfer queue.
+    /// Use no subgroups, dot products, matrices, imported memory or transfer queue.
     pub plain: bool,
     /// Tile as for a GPU, even on a software rasteriser.
     pub large_tiles: bool,
@@ -52,7 +52,7 @@ pub struct Gpu {
     pub(super) submissions_left: AtomicUsize,
     /// Whether work never finished. It may still use anything, so nothing is destroyed.
     pub(super) stuck: AtomicBool,
-    pub(super) instance: std::mem::ManuallyDrop<Instance>,
+    pub(super) instance: &'static Instance,
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -67,11 +67,18 @@ fn create_device(
     let queue =
         |&family| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
     let queues: Vec<_> = families.iter().map(queue).collect();
-    let extensions = [ash::ext::external_memory_host::NAME.as_ptr()];
+    let cooperative = adapter.matrices.is_some();
+    let extensions = [
+        (adapter.host_import, ash::ext::external_memory_host::NAME),
+        (cooperative, ash::khr::cooperative_matrix::NAME),
+    ];
+    let extensions: Vec<_> = extensions.iter().filter(|it| it.0).map(|it| it.1.as_ptr()).collect();
+    let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
     let v10 = vk::PhysicalDeviceFeatures::default().shader_int64(true);
     let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
     let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
         .storage_buffer8_bit_access(true)
+        .shader_int8(cooperative)
         .buffer_device_address(true)
         .timeline_semaphore(true)
         .vulkan_memory_model(true);
@@ -82,11 +89,12 @@ fn create_device(
         .maintenance4(true);
     let info = vk::DeviceCreateInfo::default()
         .queue_create_infos(&queues)
-        .enabled_extension_names(&extensions[..usize::from(adapter.host_import)])
+        .enabled_extension_names(&extensions)
         .enabled_features(&v10)
         .push_next(&mut v11)
         .push_next(&mut v12)
         .push_next(&mut v13);
+    let info = if cooperative { info.push_next(&mut matrices) } else { info };
     // SAFETY: the adapter is the instance's, and has these features.
     unsafe { instance.create_device(adapter.raw, &info, None) }
 }
@@ -99,15 +107,15 @@ impl Gpu {
 
     /// For tests.
     pub fn open_for(ordinal: usize, trial: Trial) -> Result<Arc<Self>, Unavailable> {
-        let instance = Instance::new(trial.validate)?;
-        let all = Adapter::all(&instance)?;
+        let instance = Instance::get(trial.validate)?;
+        let all = Adapter::all(instance)?;
         let mut adapter = all.get(ordinal).ok_or(Unavailable::NoSuchDevice(all.len()))?.clone();
         if !adapter.missing.is_empty() {
             return Err(Unavailable::Lacks { model: adapter.model, missing: adapter.missing });
         }
         if trial.plain {
             [adapter.shuffles, adapter.integer_dot, adapter.host_import, adapter.transfer_queue] = [false; 4];
-            adapter.families[1] = adapter.families[0];
+            (adapter.families[1], adapter.matrices) = (adapter.families[0], None);
         }
         adapter.most_allocated = adapter.most_allocated.min(trial.most_allocated.unwrap_or(usize::MAX));
         adapter.most_work = trial.most_work.unwrap_or(adapter.most_work);
@@ -129,7 +137,7 @@ impl Gpu {
             imports: Mutex::default(),
             submissions_left: AtomicUsize::new(usize::MAX),
             stuck: AtomicBool::new(false),
-            instance: std::mem::ManuallyDrop::new(instance),
+            instance,
             adapter,
             raw,
         };
@@ -216,6 +224,11 @@ impl Gpu {
             .module(module)
             .name(c"main")
             .specialization_info(&constants);
+        let [least, most] = subgroup_sizes;
+        let mut size =
+            vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default().required_subgroup_size(least);
+        let fixes = kernel.shader == Shader::Cooperative && least < most;
+        let stage = if fixes { stage.push_next(&mut size) } else { stage };
         let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout);
         // SAFETY: all that `info` points to is alive.
         let made = unsafe { self.raw.create_compute_pipelines(vk::PipelineCache::null(), &[info], None) };
@@ -241,7 +254,6 @@ impl Drop for Gpu {
             compiled.modules.values().for_each(|&it| self.raw.destroy_shader_module(it, None));
             self.raw.destroy_pipeline_layout(self.layout, None);
             self.raw.destroy_device(None);
-            std::mem::ManuallyDrop::drop(&mut self.instance);
         }
     }
 }

@@ -60,13 +60,24 @@ unsafe extern "system" fn complain(
 
 pub struct Instance {
     pub raw: ash::Instance,
-    messenger: Option<(ash::ext::debug_utils::Instance, vk::DebugUtilsMessengerEXT)>,
-    _loader: ash::Entry,
+    pub entry: ash::Entry,
 }
 
 impl Instance {
     /// With `validate`, the validation layers check every call, and synchronisation too.
-    pub fn new(validate: bool) -> Result<Self, Unavailable> {
+    ///
+    /// It lasts as long as the process. The loader unloads its drivers with the last instance, and NVIDIA's cannot be
+    /// loaded again more than about ten times.
+    pub fn get(validate: bool) -> Result<&'static Self, Unavailable> {
+        static BOTH: Mutex<[Option<&'static Instance>; 2]> = Mutex::new([None; 2]);
+        let own = &mut BOTH.lock().unwrap_or_else(PoisonError::into_inner)[usize::from(validate)];
+        match *own {
+            Some(instance) => Ok(instance),
+            None => Ok(own.insert(Box::leak(Box::new(Self::new(validate)?)))),
+        }
+    }
+
+    fn new(validate: bool) -> Result<Self, Unavailable> {
         // SAFETY: this is the system's Vulkan loader.
         let loader =
             unsafe { ash::Entry::load() }.map_err(|error| Unavailable::NoLoader(error.to_string()))?;
@@ -88,31 +99,18 @@ impl Instance {
             _ if validate => Unavailable::Refused("starting the validation layers", result),
             _ => Unavailable::Refused("starting Vulkan", result),
         })?;
-        let mut instance = Self { raw, messenger: None, _loader: loader };
+        let instance = Self { raw, entry: loader };
         if validate {
             use vk::{DebugUtilsMessageSeverityFlagsEXT as Severity, DebugUtilsMessageTypeFlagsEXT as Type};
-            let utils = ash::ext::debug_utils::Instance::new(&instance._loader, &instance.raw);
+            let utils = ash::ext::debug_utils::Instance::new(&instance.entry, &instance.raw);
             let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
                 .message_severity(Severity::WARNING | Severity::ERROR)
                 .message_type(Type::GENERAL | Type::VALIDATION | Type::PERFORMANCE)
                 .pfn_user_callback(Some(complain));
             // SAFETY: the extension is enabled.
             let messenger = unsafe { utils.create_debug_utils_messenger(&info, None) };
-            let messenger = messenger.map_err(|it| Unavailable::Refused("listening to the layers", it))?;
-            instance.messenger = Some((utils, messenger));
+            messenger.map_err(|it| Unavailable::Refused("listening to the layers", it))?;
         }
         Ok(instance)
-    }
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        // SAFETY: a device keeps its instance, so none is left.
-        unsafe {
-            if let Some((utils, messenger)) = &self.messenger {
-                utils.destroy_debug_utils_messenger(*messenger, None);
-            }
-            self.raw.destroy_instance(None);
-        }
     }
 }

@@ -14,7 +14,7 @@ const HOST: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlag
 /// Of the allocations that a driver allows, these are not spent on imports.
 const OWN_ALLOCATIONS: usize = 512;
 
-/// A byte of a buffer, as copies and as shaders name it. Shaders cannot reach the host's.
+/// A byte of a buffer, as copies and as shaders name it. Shaders cannot reach imported RAM.
 #[derive(Clone, Copy)]
 pub struct Spot {
     pub(super) buffer: vk::Buffer,
@@ -51,10 +51,9 @@ impl Buffer {
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST);
         let mut info = vk::BufferCreateInfo::default().size(bytes.max(1) as u64);
         info = match home {
-            Home::Device => info.usage(
+            Home::Device | Home::Host => info.usage(
                 copied | vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS,
             ),
-            Home::Host => info.usage(copied),
             Home::Imported(_) => info.usage(vk::BufferUsageFlags::TRANSFER_SRC).push_next(&mut external),
         };
         if adapter.transfer_queue {
@@ -70,8 +69,7 @@ impl Buffer {
             let mut import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST);
             let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size);
             let info = match home {
-                Home::Device => info.push_next(&mut addressed),
-                Home::Host => info,
+                Home::Device | Home::Host => info.push_next(&mut addressed),
                 Home::Imported(_) if needs.size > bytes as u64 => {
                     return Err(vk::Result::ERROR_INVALID_EXTERNAL_HANDLE);
                 }
@@ -90,7 +88,7 @@ impl Buffer {
             }
             buffer.memory = made?;
             device.bind_buffer_memory(start.buffer, buffer.memory, 0)?;
-            if home == Home::Device {
+            if !matches!(home, Home::Imported(_)) {
                 let info = vk::BufferDeviceAddressInfo::default().buffer(start.buffer);
                 buffer.start.address = device.get_buffer_device_address(&info);
             }

@@ -4,6 +4,7 @@ mod adapter;
 mod commands;
 mod gpu;
 mod instance;
+mod matrices;
 mod memory;
 mod queue;
 

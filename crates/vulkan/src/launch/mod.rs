@@ -11,14 +11,17 @@ pub use attention::workspace_bytes;
 pub use experts::Sorted;
 use forebay_program::Op;
 
-use crate::driver::Launch;
+use crate::driver::{Launch, Spot};
 use crate::kernels::{Kernel, Shader, THREADS};
 use crate::model::Step;
-use crate::params::Pushed;
+use crate::params::{Inspection, Pushed};
 use crate::schedule::{Fused, Work};
 
 /// Columns in a slice of light ops, if they allow so few.
-const SLICE: usize = 1024;
+const SLICE: usize = 512;
+
+/// The light ops that `known.comp` has room for. Each adds to the time that a driver takes to compile it.
+const MOST_KNOWN: usize = 4;
 
 impl Step<'_> {
     /// The dispatches of some tasks, in levels. Those of one level do not depend on each other, so only levels need
@@ -58,6 +61,11 @@ impl Step<'_> {
         }
     }
 
+    /// Whether its pipelines know their shapes. That pays in decode, unless the device compiles as slowly as it runs.
+    fn is_specialised(&self) -> bool {
+        self.model.gpu.large_tiles && self.extent.decode
+    }
+
     /// A dispatch of a shader that reads its task's description.
     fn described(&self, task: usize, kernel: Kernel, grid: [usize; 3], n: [usize; 3]) -> Launch {
         let constants = self.model.constants();
@@ -78,14 +86,29 @@ impl Step<'_> {
         let (rows, gpu) = (Some(self.count(fused.rows)).filter(|&rows| rows > 0)?, &self.model.gpu);
         let few = rows < 2 * self.schedule.processors;
         let slice = fused.grain.filter(|_| few).map_or(fused.width, |grain| SLICE.next_multiple_of(grain));
-        let (threads, ahead) = match gpu.large_tiles {
-            true if few && slice > 2 * SLICE && gpu.adapter.most_threads() >= 1024 => (1024, 4),
-            true => (256, 4),
-            false => (64, 1),
+        let threads = match gpu.large_tiles {
+            true if few && slice > SLICE && gpu.adapter.most_threads() >= 1024 => 1024,
+            true => 256,
+            false => 64,
         };
-        let (kernel, grid) =
-            (Kernel { threads, ..Shader::Rows.with(&[ahead]) }, [rows, fused.width.div_ceil(slice), 1]);
-        Some(self.described(task, kernel, grid, [fused.ops.len(), slice, 0]))
+        // The first constant is the columns that a thread has in flight.
+        let kernel = if self.is_specialised() && fused.ops.len() <= MOST_KNOWN {
+            let describer = self.schedule.describer(self.extent.decode);
+            let shapes = fused.ops.iter().flat_map(|&op| describer.row_op(op).shape());
+            Shader::Known.with(&Vec::from_iter([1, fused.ops.len()].into_iter().chain(shapes)))
+        } else {
+            Shader::Rows.with(&[if gpu.large_tiles { 4 } else { 1 }])
+        };
+        let grid = [rows, fused.width.div_ceil(slice), 1];
+        Some(self.described(task, Kernel { threads, ..kernel }, grid, [fused.ops.len(), slice, 0]))
+    }
+
+    /// Raises the word at `flag` unless all logits are finite.
+    pub fn inspect(&self, flag: Spot) -> Launch {
+        let logits = self.schedule.program.logits;
+        let (values, count) = (self.spot(logits).address, self.len(logits));
+        let params = Inspection { values, flag: flag.address, count: count as u32, each: SLICE as u32 };
+        Launch::new(Shader::Inspect.with(&[]), [count.div_ceil(SLICE), 1, 1], &params)
     }
 
     fn delta_rule(&self, task: usize, node: usize) -> Launch {

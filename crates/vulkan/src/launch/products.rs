@@ -4,7 +4,7 @@ use forebay_format::{BLOCK, Format};
 use forebay_program::{Op, Value};
 
 use crate::driver::Launch;
-use crate::kernels::{Shader, THREADS, format_constants};
+use crate::kernels::{Kernel, Shader, THREADS, format_constants};
 use crate::model::Step;
 use crate::params::{CHUNK, Product, RECORD, WORD};
 use crate::schedule::Planes;
@@ -14,6 +14,9 @@ pub const FEW: usize = 4;
 
 /// The threads of `many.comp` are a square with this side.
 const SIDE: usize = 16;
+
+/// The subgroups in a workgroup of `cooperative.comp`.
+const SUBGROUPS: usize = 4;
 
 /// The size of `cols` activations, rounded or not.
 pub fn input_bytes(cols: usize, rounded: bool) -> usize {
@@ -48,7 +51,7 @@ impl Step<'_> {
         }
     }
 
-    /// The tokens in a tile of `many.comp`, when a matrix has about this many.
+    /// The tokens in a tile of `many.comp` or `cooperative.comp`, when a matrix has about this many.
     pub(super) fn large_tile(&self, tokens: usize) -> usize {
         match tokens {
             _ if !self.model.gpu.large_tiles => 2 * SIDE,
@@ -60,21 +63,38 @@ impl Step<'_> {
 
     /// `tiles` tiles of up to `tile` tokens, which is 1, [`FEW`] or a [`Self::large_tile`].
     pub(super) fn product(&self, of: Matrices, tile: usize, tiles: usize) -> Launch {
-        if tile > FEW {
-            return self.many(of, false, tile, tiles);
+        match self.model.gpu.adapter.matrices {
+            Some(shape) if tile > FEW && of.rounded => return self.cooperative(of, shape, tile, tiles),
+            _ if tile > FEW => return self.many(of, false, tile, tiles),
+            _ => {}
         }
         let (rows, blocks) = (of.params.rows as usize, (of.params.cols as usize).div_ceil(BLOCK));
         let lanes = blocks.div_ceil(blocks.div_ceil(THREADS)).next_multiple_of(4);
         // A thread with more rows has more reads in flight, and reads the activations less often.
         let most = if of.rounded && tile == 1 { 4 } else { 2 };
-        let plenty = rows * tiles * of.runs * lanes >= most * THREADS * 2 * self.schedule.processors;
+        let plenty = rows * tiles * of.runs * lanes >= most * THREADS * 8 * self.schedule.processors;
         let own = if plenty && self.model.gpu.large_tiles { most } else { 1 };
         let teams = THREADS / lanes.max(own * tile);
         let whole = (of.params.cols as usize).is_multiple_of(BLOCK);
-        let constants =
-            [&format_constants(of.format)[..], &[whole.into(), of.rounded.into(), own, tile]].concat();
+        let mut constants = format_constants(of.format).to_vec();
+        constants.extend([whole.into(), of.rounded.into(), own, tile]);
         let params = Product { lanes: lanes as u32, teams: teams as u32, ..of.params };
+        if self.is_specialised() {
+            let Product { cols, source, used, lanes, teams, .. } = params;
+            constants.extend([cols, source, used, lanes, teams].map(|it| it as usize));
+        }
         Launch::new(Shader::Few.with(&constants), [rows.div_ceil(teams * own), tiles, of.runs], &params)
+    }
+
+    fn cooperative(&self, of: Matrices, [m, n, k]: [usize; 3], tile: usize, tiles: usize) -> Launch {
+        let (rows, cols) = (of.params.rows as usize, of.params.cols as usize);
+        let own = if self.model.gpu.large_tiles { 2 } else { 1 };
+        let groups = rows.div_ceil(SUBGROUPS * own * m);
+        let tiling = [true.into(), true.into(), own, tile / n, m, n, k];
+        let kernel = Shader::Cooperative.with(&[&format_constants(of.format)[..], &tiling].concat());
+        let threads = SUBGROUPS as u32 * self.model.gpu.adapter.subgroup_sizes[0];
+        Launch::new(Kernel { threads, ..kernel }, [groups, tiles, of.runs], &of.params)
+            .doing(rows * cols * tile * tiles * of.runs)
     }
 
     fn many(&self, of: Matrices, transposed: bool, tile: usize, tiles: usize) -> Launch {

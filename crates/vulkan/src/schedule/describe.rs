@@ -2,13 +2,11 @@
 
 use forebay_device::BlockId;
 use forebay_program::{
-    Attend, Binary, NormKind, Op, Operand, Pairing, Pooling, Recent, Rows, Scoring, Select, Sharing, Source,
-    Unary, Value,
+    Attend, NormKind, Op, Operand, Pairing, Pooling, Recent, Rows, Scoring, Select, Sharing, Source, Value,
 };
 
-use super::Light;
-use super::{Schedule, Tasks, Work};
-use crate::params::{self, Function, Kind, Ref, RowOp, WORD};
+use super::{Function, Light, Schedule, Tasks, Work};
+use crate::params::{self, Kind, Ref, RowOp, WORD};
 
 pub struct Describer<'a> {
     pub schedule: &'a Schedule,
@@ -58,7 +56,7 @@ impl Describer<'_> {
     }
 
     /// `shaders/rows` says what each op keeps in `n` and `f`.
-    fn row_op(&self, op: Light) -> RowOp {
+    pub fn row_op(&self, op: Light) -> RowOp {
         let (program, layout) = (&self.schedule.program, &self.schedule.layout);
         let (x, out) = match op {
             Light::Node(node) => (program.nodes[node].op.reads()[0], program.nodes[node].out),
@@ -78,10 +76,9 @@ impl Describer<'_> {
             n: std::array::from_fn(|index| n.get(index).map_or(0, |&n| n as u32)),
             f: std::array::from_fn(|index| f.get(index).copied().unwrap_or(0.0)),
         };
-        let entries = |function, b: Operand, f: &[f32]| {
-            of(Kind::Entries, &[function as usize, self.width(b)], Some(b), f)
+        let entries = |(function, f): (Function, [f32; 2]), b: Operand| {
+            of(Kind::Entries, &[function as usize, self.width(b)], Some(b), &f)
         };
-        let map = |function: Function, f: &[f32]| entries(function, x.into(), f);
         let value = |value: Value| Some(value.into());
         let node = match op {
             Light::Node(node) => &program.nodes[node],
@@ -93,15 +90,9 @@ impl Describer<'_> {
             Op::Copy(_, runs) => of(Kind::Copy, &[runs.offset, runs.len, runs.stride], None, &[]),
             Op::Pick(_) => of(Kind::Pick, &[0, width], None, &[]),
             Op::Join(a, b, parts) => of(Kind::Join, &[a, b].map(|it| self.width(it) / parts), value(b), &[]),
-            Op::Map(_, Unary::Scale(factor)) => map(Function::Scale, &[factor]),
-            Op::Map(_, Unary::Sigmoid { scale, bias }) => map(Function::Sigmoid, &[scale, bias]),
-            Op::Map(_, Unary::Silu) => map(Function::Silu, &[]),
-            Op::Map(_, Unary::Softplus) => map(Function::Softplus, &[]),
-            Op::Map(_, Unary::Exp) => map(Function::Exp, &[]),
-            Op::Map(_, Unary::SignedSqrt { floor }) => map(Function::SignedSqrt, &[floor]),
-            Op::Zip(_, b, Binary::AddScaled(factor)) => entries(Function::AddScaled, b, &[factor]),
-            Op::Zip(_, b, Binary::Mul) => entries(Function::Mul, b, &[]),
-            Op::Zip(_, b, Binary::SwiGlu { limit }) => entries(Function::SwiGlu, b, &[limit]),
+            Op::Score(_, Scoring::Softmax) => of(Kind::Softmax, &[], None, &[]),
+            Op::Map(..) | Op::Score(..) => entries(Function::of(&node.op), x.into()),
+            Op::Zip(_, b, _) => entries(Function::of(&node.op), b),
             Op::Dot(_, b, group) => of(Kind::Dots, &[group], value(b), &[]),
             Op::Norm(_, norm) => {
                 let kind = match norm.kind {
@@ -114,7 +105,7 @@ impl Describer<'_> {
                     Kind::Norm,
                     &[kind, norm.group, weight.map_or(0, |it| self.width(it))],
                     weight,
-                    &[norm.eps],
+                    &[norm.eps, norm.group as f32],
                 )
             }
             Op::Rope(_, angles, rope) => {
@@ -126,9 +117,6 @@ impl Describer<'_> {
                 RowOp { c, ..of(Kind::Mix, &[parts, part, width / part], Some(weights), &[]) }
             }
             Op::Sinkhorn { rounds, eps, .. } => of(Kind::Sinkhorn, &[width.isqrt(), rounds], None, &[eps]),
-            Op::Score(_, Scoring::Softmax) => of(Kind::Softmax, &[], None, &[]),
-            Op::Score(_, Scoring::Sigmoid) => map(Function::Sigmoid, &[1.0]),
-            Op::Score(_, Scoring::SqrtSoftplus) => map(Function::SqrtSoftplus, &[]),
             Op::BestGroups(_, it) => of(Kind::BestGroups, &[it.count, it.kept, it.judged_by], None, &[]),
             Op::TopK(..) => of(Kind::TopK, &[], None, &[]),
             Op::Weigh { ids, normalise, scale, .. } => {

@@ -8,8 +8,10 @@ use std::sync::Arc;
 pub use describe::Describer;
 use forebay_device::{Footprint, Precision, StateLayout, StepSize, UNAFFORDABLE};
 use forebay_program::{PAGE, Program, Rows, Value};
-use forebay_tasks::Sizes;
-pub use forebay_tasks::{ALIGNMENT, Cursor, Fused, Kinds, Light, Planes, Tasks, Work, rounds};
+pub use forebay_tasks::{
+    ALIGNMENT, Cursor, Extent, Function, Fused, Kinds, Light, Planes, Tasks, Work, rounds,
+};
+use forebay_tasks::{MOST_DECODED, Sizes};
 
 use crate::Gpu;
 use crate::params::{Place, RECORD, Tile, WORD};
@@ -18,9 +20,6 @@ use crate::uploads::RING;
 const MIB: usize = 1 << 20;
 
 const SIZES: Sizes = Sizes { record: RECORD, tile: size_of::<Tile>() };
-
-/// The most rows in a step whose commands are kept.
-pub const MOST_DECODED: usize = 64;
 
 /// Estimates of what a driver takes for itself, its compiler and the command buffers.
 const DRIVER_VRAM: usize = 192 * MIB;
@@ -59,6 +58,8 @@ pub struct Constants {
 #[derive(Clone, Copy)]
 pub struct Rooms {
     pub ids: usize,
+    /// A word that is 0 while all logits are finite.
+    pub flag: usize,
     pub bytes: usize,
 }
 
@@ -135,7 +136,7 @@ impl Schedule {
         let (program, mut cursor) = (&self.program, Cursor::default());
         let used = program.banks.iter().map(|bank| bank.used).max().unwrap_or(0);
         cursor.take(self.header_bytes(size).max(size.outputs * program.width(program.logits) * WORD));
-        Rooms { ids: cursor.take(size.rows * used * WORD), bytes: cursor.0 }
+        Rooms { ids: cursor.take(size.rows * used * WORD), flag: cursor.take(WORD), bytes: cursor.0 }
     }
 
     /// The size of each piece of the ring that bytes pass through if they are not imported.

@@ -101,3 +101,12 @@ fn trying_out_finds_a_device_that_takes_no_work() {
     gpu.lose_after(0);
     assert!(gpu.try_out().unwrap_err().to_string().contains("vulkan:0"));
 }
+
+/// `verify` does this, and NVIDIA's driver does not survive being unloaded often.
+#[test]
+#[ignore = "needs Vulkan"]
+fn a_device_can_be_opened_again_and_again() {
+    for round in 0..40 {
+        Gpu::open(0).unwrap_or_else(|error| panic!("round {round}: {error}"));
+    }
+}

@@ -92,3 +92,11 @@ fn with_the_tiles_of_a_gpu() {
     });
     check(Trial { large_tiles: true, ..Trial::default() }, [rig], &alone(&[1, 66, 4, 1]), &[None]);
 }
+
+/// Decode then has a pipeline for each run of light ops.
+#[test]
+#[ignore = "needs Vulkan"]
+fn with_pipelines_that_know_their_ops() {
+    let rigs = [Case::DeepseekV4, Case::Qwen4Exp].map(Rig::of_case);
+    check(Trial { large_tiles: true, ..Trial::default() }, rigs, &alone(&[1; 5]), &[None]);
+}
