@@ -13,6 +13,7 @@ use forebay_engine::Engine;
 use forebay_engine::plan::{self, Memory, Portion, Seat, Settings, Split};
 use forebay_experts::Source;
 use forebay_program::Program;
+pub use hardware::Unusable;
 use hardware::{Backend, Hardware};
 
 use crate::model::Workload;

@@ -28,6 +28,11 @@ pub enum Backend {
     Vulkan(Arc<vulkan::Gpu>, Arc<vulkan::Schedule>),
 }
 
+/// A named device that cannot be opened.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {0}: {1}")]
+pub struct Unusable(Device, String);
+
 /// Two drivers agree on a card's address, but need not on its UUID.
 pub fn identity(adapter: &vulkan::Adapter) -> String {
     adapter.pci_address.clone().unwrap_or_else(|| format!("{:032x}", u128::from_be_bytes(adapter.uuid)))
@@ -46,8 +51,7 @@ fn cuda_memory(gpu: &cuda::Gpu) -> Result<(usize, usize), Error> {
 
 impl Hardware {
     pub fn open(device: Device) -> Result<Self, Error> {
-        let unusable =
-            |cause: &dyn std::error::Error| Error::request(format!("cannot use {device}: {cause}"));
+        let unusable = |cause: &dyn std::error::Error| Error::request(Unusable(device, cause.to_string()));
         match device {
             Device::Cuda(ordinal) => cuda::Gpu::open(ordinal).map(Self::Cuda).map_err(|it| unusable(&it)),
             Device::Vulkan(ordinal) => {

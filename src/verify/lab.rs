@@ -15,6 +15,7 @@ use super::estimate::{Clock, Forecast};
 use super::script::{SUBJECT, Script, Step};
 use super::setup::{Gpu, Setup, for_first_layers};
 use super::trace::Trace;
+use crate::backend::Unusable;
 use crate::model::Workload;
 use crate::{Error, Model, Options, Plan};
 
@@ -59,7 +60,8 @@ impl From<Error> for Stop {
                 let remedy = refusal.remedies.first().map(|it| format!("; it would with {it}"));
                 Self::Unable(format!("{needed} does not fit in {budget}{}", remedy.unwrap_or_default()))
             }
-            Error::Request(cause) => Self::Unable(cause.to_string()),
+            // A device that cannot be opened now could be when the checks were planned.
+            Error::Request(cause) if !cause.is::<Unusable>() => Self::Unable(cause.to_string()),
             Error::Run(cause) if let Some(cause) = cause.downcast_ref::<forebay_engine::Error>() => {
                 cause.into()
             }

@@ -196,6 +196,16 @@ fn a_fault_that_hides_from_probes_still_fails() {
 }
 
 #[test]
+fn a_gpu_that_is_gone_since_planning_fails() {
+    let rig = Rig::new(Case::DeepseekV4Gguf, Device::Cpu);
+    for device in [Device::Cuda(63), Device::Vulkan(63)] {
+        let error = rig.model.plan(&Options { device, ..Options::default() }).err().unwrap();
+        let row = Row::stopped("any", &error.into()).unwrap();
+        assert!(row.status == Status::Fail && row.detail.contains(&device.to_string()), "{row}");
+    }
+}
+
+#[test]
 #[ignore = "needs fetched files"]
 fn fetched_granite_fails_recall_if_only_long_conversations_are_garbled() {
     let model =
