@@ -29,9 +29,9 @@ struct Block {
 u64 matrix;
 uint unit;
 
-// For each byte of IQ4, the levels of its nibbles, 16 bits apart.
+// For each byte of IQ4, the levels of its nibbles, 16 bits apart. Other shared arrays must stay aligned to 16 bytes.
 const bool IQ4 = FORMAT == IQ4_NL || FORMAT == IQ4_XS;
-shared uint levels[IQ4 ? 256 : 1];
+shared uint levels[IQ4 ? 256 : 4];
 
 // All threads must call it.
 void open_matrix(u64 address) {

@@ -6,6 +6,7 @@ use forebay_device::{Allotment, BlockId, Error, Footprint, PageId, StatePart, St
 use forebay_program::{BankId, Op, Rows, Value};
 
 use crate::driver::{Arena, Spot};
+use crate::launch::sound_matrices;
 use crate::params::WORD;
 use crate::schedule::{ALIGNMENT, Extent, Tasks, table_bytes};
 use crate::{Gpu, Schedule};
@@ -15,6 +16,8 @@ pub struct Model {
     pub gpu: Arc<Gpu>,
     pub schedule: Arc<Schedule>,
     pub largest: StepSize,
+    /// The shape of the cooperative matrices to use.
+    pub matrices: Option<[usize; 3]>,
     /// The constants, and then each weight.
     fixed: Arena,
     /// The pages, and then the blocks.
@@ -44,6 +47,7 @@ impl Model {
             repeat_n(layout.page_bytes(), state.pages).chain(repeat_n(layout.block_bytes(), state.blocks));
         let beside = gpu.adapter.most_allocated.saturating_sub(scratch) / schedule.slot().max(1);
         Ok(Self {
+            matrices: sound_matrices(&gpu)?,
             fixed: Arena::new(
                 &gpu,
                 once(schedule.constants.bytes).chain(schedule.weights.iter().map(|it| it.1)),

@@ -14,6 +14,12 @@ const WORK_FOR_A_PROCESSOR: usize = 1 << 32;
 
 const AMD: u32 = 0x1002;
 
+/// Its cooperative matrices are reported to be slower than dot products before Xe2, which has no subgroups of 8.
+const INTEL: u32 = 0x8086;
+
+/// These offer cooperative matrices even on GPUs that have no units for them.
+const EMULATED_MATRICES: [vk::DriverId; 2] = [vk::DriverId::AMD_PROPRIETARY, vk::DriverId::AMD_OPEN_SOURCE];
+
 /// With amdgpu, every submission walks all the pages that are imported. Only these drivers are known not to.
 const CHEAP_IMPORTS: [vk::DriverId; 2] = [vk::DriverId::NVIDIA_PROPRIETARY, vk::DriverId::MESA_LLVMPIPE];
 
@@ -182,11 +188,13 @@ impl Adapter {
             (0, _) => 8,
             (count, _) => count as usize,
         };
-        // Every workgroup is a multiple of 64 threads, and must be whole subgroups.
+        // A workgroup that shuffles is a multiple of 64 threads, and must be whole subgroups.
         let shuffles = (2..=64).contains(&v13.max_subgroup_size);
         let fixed = v13.min_subgroup_size == v13.max_subgroup_size
             || v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
-        let cooperative = shuffles && fixed && has(ash::khr::cooperative_matrix::NAME);
+        let slow = EMULATED_MATRICES.contains(&v12.driver_id)
+            || basic.vendor_id == INTEL && v13.min_subgroup_size < 16;
+        let cooperative = shuffles && fixed && !slow && has(ash::khr::cooperative_matrix::NAME);
         let mut adapter = Self {
             name: String::new(),
             model: text(basic.device_name_as_c_str()),

@@ -37,6 +37,10 @@ impl Launch {
         Self { work, ..self }
     }
 
+    pub fn compiles(&self, gpu: &Gpu) -> bool {
+        gpu.pipeline(&self.kernel).is_ok()
+    }
+
     /// Cuts the grid's first side, so that no part has much more than this work.
     pub fn parts(self, most_work: usize) -> Vec<Self> {
         if self.work <= most_work {
@@ -90,9 +94,14 @@ impl Commands<'_> {
         }
     }
 
-    /// A copy that the host can read once the submission has passed, as it can what shaders have written.
+    /// A copy that the host can read, as it can all earlier writes.
     pub fn download(&self, from: Spot, to: Spot, bytes: usize) {
         self.copy(from, to, bytes);
+        self.show_host();
+    }
+
+    /// The host can read what earlier commands wrote, once the submission has passed.
+    pub fn show_host(&self) {
         self.order((Stage::ALL_COMMANDS, Access::MEMORY_WRITE), (Stage::HOST, Access::HOST_READ));
     }
 

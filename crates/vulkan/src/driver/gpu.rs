@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use ash::vk;
 use forebay_device::Error;
@@ -41,6 +41,8 @@ pub struct Gpu {
     pub(crate) adapter: Adapter,
     /// A software rasteriser compiles large tiles slowly, and gains nothing from them.
     pub(crate) large_tiles: bool,
+    /// Set once they have been tried.
+    pub(crate) matrices_are_sound: OnceLock<bool>,
     pub(super) raw: ash::Device,
     pub(super) importer: ash::ext::external_memory_host::Device,
     pub(super) layout: vk::PipelineLayout,
@@ -130,6 +132,7 @@ impl Gpu {
             families.iter().map(|&family| Mutex::new(unsafe { raw.get_device_queue(family, 0) })).collect();
         let mut gpu = Self {
             large_tiles: trial.large_tiles || adapter.kind != Kind::Software,
+            matrices_are_sound: OnceLock::new(),
             importer: ash::ext::external_memory_host::Device::new(&instance.raw, &raw),
             layout: vk::PipelineLayout::null(),
             queues,

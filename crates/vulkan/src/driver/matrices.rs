@@ -21,10 +21,14 @@ pub fn best_shape(instance: &Instance, raw: vk::PhysicalDevice) -> Option<[usize
 }
 
 fn largest(offered: &[vk::CooperativeMatrixPropertiesKHR]) -> Option<[usize; 3]> {
-    let exact = offered.iter().filter(|it| {
+    let of_subgroups = || offered.iter().filter(|it| it.scope == vk::ScopeKHR::SUBGROUP);
+    let exact = of_subgroups().filter(|it| {
         [it.a_type, it.b_type] == [Component::SINT8; 2]
             && [it.c_type, it.result_type] == [Component::SINT32; 2]
-            && it.scope == vk::ScopeKHR::SUBGROUP
+            // The sums are scaled in matrices of floats, whose type must be on offer too.
+            && of_subgroups().any(|of_floats| {
+                (of_floats.m_size, of_floats.n_size, of_floats.c_type) == (it.m_size, it.n_size, Component::FLOAT32)
+            })
             && it.saturating_accumulation == 0
     });
     exact
@@ -47,7 +51,13 @@ fn only_exact_products_of_signed_bytes_that_divide_a_block_are_taken() {
         ..Default::default()
     };
     let large = bytes([16, 16, 32]);
+    let floats = |shape| bytes(shape).c_type(Component::FLOAT32);
     let unfit = [
+        floats([16, 16, 16]),
+        floats([16, 8, 16]),
+        floats([8, 8, 16]),
+        floats([64, 64, 16]),
+        bytes([8, 16, 32]),
         large.b_type(Component::UINT8),
         large.result_type(Component::FLOAT32),
         large.scope(vk::ScopeKHR::WORKGROUP),

@@ -2,12 +2,14 @@
 //! is tiled.
 
 mod attention;
+mod audition;
 mod experts;
 mod products;
 
 use std::ops::Range;
 
 pub use attention::workspace_bytes;
+pub use audition::sound_matrices;
 pub use experts::Sorted;
 use forebay_program::Op;
 

@@ -3,7 +3,7 @@
 use forebay_format::{BLOCK, Format};
 use forebay_program::{Op, Value};
 
-use crate::driver::Launch;
+use crate::driver::{Gpu, Launch};
 use crate::kernels::{Kernel, Shader, THREADS, format_constants};
 use crate::model::Step;
 use crate::params::{CHUNK, Product, RECORD, WORD};
@@ -30,6 +30,31 @@ pub struct Matrices {
     pub rounded: bool,
     pub runs: usize,
     pub params: Product,
+}
+
+impl Matrices {
+    pub(super) fn cooperative(self, gpu: &Gpu, [m, n, k]: [usize; 3], tile: usize, tiles: usize) -> Launch {
+        let (rows, cols) = (self.params.rows as usize, self.params.cols as usize);
+        let own = if gpu.large_tiles { 2 } else { 1 };
+        let groups = rows.div_ceil(SUBGROUPS * own * m);
+        let tiling = [true.into(), true.into(), own, tile / n, m, n, k];
+        let kernel = Shader::Cooperative.with(&[&format_constants(self.format)[..], &tiling].concat());
+        let threads = SUBGROUPS as u32 * gpu.adapter.subgroup_sizes[0];
+        Launch::new(Kernel { threads, ..kernel }, [groups, tiles, self.runs], &self.params)
+            .doing(rows * cols * tile * tiles * self.runs)
+    }
+
+    pub(super) fn many(self, gpu: &Gpu, transposed: bool, tile: usize, tiles: usize) -> Launch {
+        let (rows, cols) = (self.params.rows as usize, self.params.cols as usize);
+        let groups = |own: usize| if transposed { cols } else { rows }.div_ceil(own * SIDE);
+        let plenty = groups(8) * tiles * self.runs >= gpu.adapter.processors;
+        let own = if plenty && gpu.large_tiles { 8 } else { 2 };
+        let whole = cols.is_multiple_of(BLOCK) && (!transposed || rows.is_multiple_of(BLOCK));
+        let tiling = [whole.into(), self.rounded.into(), own, tile / SIDE, transposed.into()];
+        let kernel = Shader::Many.with(&[format_constants(self.format), tiling].concat());
+        Launch::new(kernel, [groups(own), tiles, self.runs], &self.params)
+            .doing(rows * cols * tile * tiles * self.runs)
+    }
 }
 
 impl Step<'_> {
@@ -63,9 +88,10 @@ impl Step<'_> {
 
     /// `tiles` tiles of up to `tile` tokens, which is 1, [`FEW`] or a [`Self::large_tile`].
     pub(super) fn product(&self, of: Matrices, tile: usize, tiles: usize) -> Launch {
-        match self.model.gpu.adapter.matrices {
-            Some(shape) if tile > FEW && of.rounded => return self.cooperative(of, shape, tile, tiles),
-            _ if tile > FEW => return self.many(of, false, tile, tiles),
+        let gpu = &self.model.gpu;
+        match self.model.matrices {
+            Some(shape) if tile > FEW && of.rounded => return of.cooperative(gpu, shape, tile, tiles),
+            _ if tile > FEW => return of.many(gpu, false, tile, tiles),
             _ => {}
         }
         let (rows, blocks) = (of.params.rows as usize, (of.params.cols as usize).div_ceil(BLOCK));
@@ -73,7 +99,7 @@ impl Step<'_> {
         // A thread with more rows has more reads in flight, and reads the activations less often.
         let most = if of.rounded && tile == 1 { 4 } else { 2 };
         let plenty = rows * tiles * of.runs * lanes >= most * THREADS * 8 * self.schedule.processors;
-        let own = if plenty && self.model.gpu.large_tiles { most } else { 1 };
+        let own = if plenty && gpu.large_tiles { most } else { 1 };
         let teams = THREADS / lanes.max(own * tile);
         let whole = (of.params.cols as usize).is_multiple_of(BLOCK);
         let mut constants = format_constants(of.format).to_vec();
@@ -84,29 +110,6 @@ impl Step<'_> {
             constants.extend([cols, source, used, lanes, teams].map(|it| it as usize));
         }
         Launch::new(Shader::Few.with(&constants), [rows.div_ceil(teams * own), tiles, of.runs], &params)
-    }
-
-    fn cooperative(&self, of: Matrices, [m, n, k]: [usize; 3], tile: usize, tiles: usize) -> Launch {
-        let (rows, cols) = (of.params.rows as usize, of.params.cols as usize);
-        let own = if self.model.gpu.large_tiles { 2 } else { 1 };
-        let groups = rows.div_ceil(SUBGROUPS * own * m);
-        let tiling = [true.into(), true.into(), own, tile / n, m, n, k];
-        let kernel = Shader::Cooperative.with(&[&format_constants(of.format)[..], &tiling].concat());
-        let threads = SUBGROUPS as u32 * self.model.gpu.adapter.subgroup_sizes[0];
-        Launch::new(Kernel { threads, ..kernel }, [groups, tiles, of.runs], &of.params)
-            .doing(rows * cols * tile * tiles * of.runs)
-    }
-
-    fn many(&self, of: Matrices, transposed: bool, tile: usize, tiles: usize) -> Launch {
-        let (rows, cols) = (of.params.rows as usize, of.params.cols as usize);
-        let groups = |own: usize| if transposed { cols } else { rows }.div_ceil(own * SIDE);
-        let plenty = groups(8) * tiles * of.runs >= self.schedule.processors;
-        let own = if plenty && self.model.gpu.large_tiles { 8 } else { 2 };
-        let whole = cols.is_multiple_of(BLOCK) && (!transposed || rows.is_multiple_of(BLOCK));
-        let tiling = [whole.into(), of.rounded.into(), own, tile / SIDE, transposed.into()];
-        let kernel = Shader::Many.with(&[format_constants(of.format), tiling].concat());
-        Launch::new(kernel, [groups(own), tiles, of.runs], &of.params)
-            .doing(rows * cols * tile * tiles * of.runs)
     }
 
     pub(super) fn dense(&self, node: usize, rounded: Option<Value>) -> Option<Launch> {
@@ -139,7 +142,7 @@ impl Step<'_> {
         let of = Matrices { format: planes.format, rounded: rounded.is_some(), runs: runs.count, params };
         let large = self.large_tile(tokens);
         if let Op::Transposed { .. } = node.op {
-            return Some(self.many(of, true, large, tokens.div_ceil(large)));
+            return Some(of.many(&self.model.gpu, true, large, tokens.div_ceil(large)));
         }
         // Large tiles pay only if there are enough of them to keep the device busy.
         let groups = runs.len.div_ceil(2 * SIDE) * tokens.div_ceil(large) * runs.count;
