@@ -5,7 +5,7 @@ use std::ops::Range;
 use forebay_device::reference::math::LANES;
 use forebay_format::{BLOCK, Format, View};
 
-use super::{AHEAD, INPUT_BYTES, MOST_TOKENS, Scratch, Task, fp8, integer, spaced};
+use super::{AHEAD, INPUT_BYTES, MOST_TOKENS, Scratch, Task, fp8, integer, paired, spaced};
 use crate::float_room;
 use crate::simd::{Floats, Lanes, Simd, aligned_room, compiled_for};
 
@@ -24,7 +24,7 @@ const DECODED: usize = 4096;
 /// Rows whose partial sums are carried from one range of columns to the next.
 pub const CARRIED_ROWS: usize = 64;
 
-pub const SCRATCH_BYTES: usize = (DECODED + CARRIED_ROWS * MOST_TOKENS * LANES) * size_of::<f32>();
+pub const SCRATCH_BYTES: usize = (paired::DECODED + CARRIED_ROWS * MOST_TOKENS * LANES) * size_of::<f32>();
 
 /// A format whose rows are read as they are stored.
 trait Plain: Copy {
@@ -125,6 +125,7 @@ pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
     assert!(takes(&task.weight));
     let f = s.floats();
     match (task.weight.format(), task.tokens.len()) {
+        _ if paired::pays::<S>(task) => paired::multiply(s, task, scratch),
         (Format::F32, _) => in_place(f, F32, task, scratch),
         (Format::F16, _) => in_place(f, F16, task, scratch),
         (Format::Bf16, _) => in_place(f, Bf16, task, scratch),
@@ -206,7 +207,7 @@ fn decoded<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
 }
 
 /// Cuts a task into ranges of at most `widest` columns whose inputs stay in the cache, and gives their rows.
-fn parts(task: &Task, widest: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+pub fn parts(task: &Task, widest: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
     let (cols, rows) = (task.weight.cols(), task.rows.clone());
     let width = widest.min(INPUT_BYTES / size_of::<f32>() / task.tokens.len());
     let (width, height) =

@@ -4,6 +4,7 @@ mod decoders;
 mod float;
 mod fp8;
 mod integer;
+mod paired;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -244,7 +245,7 @@ pub unsafe fn multiply(
         let tile = match format.grouping() {
             Some(_) if integer => integer::TILES * MOST_LANES,
             Some(_) => MOST_LANES,
-            None => float::ROWS,
+            None => paired::ROWS,
         };
         let rows = product.rows.len().div_ceil(strips).next_multiple_of(tile);
         let strips = product.rows.len().div_ceil(rows);

@@ -22,7 +22,8 @@ fn assert_same_bits(weight: View, x: &[f32]) {
         let alone = x.chunks(weight.cols()).flat_map(|x| run(Isa::Scalar, threads, weight, round, x));
         let want = bits(alone.collect());
         for isa in Isa::supported() {
-            for tokens in [1, 2, 3, 5, x.len() / weight.cols()] {
+            let all = x.len() / weight.cols();
+            for tokens in [1, 2, 3, 5, 19, 21].into_iter().filter(|&some| some < all).chain([all]) {
                 let got = bits(run(isa, threads, weight, round, &x[..tokens * weight.cols()]));
                 let (format, rows, cols) = (weight.format(), weight.rows(), weight.cols());
                 assert!(

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI. Float dot products have eight partial sums, so they stay with AVX2.
+//! AVX-512 with VNNI. Float dot products have eight partial sums, so a lone one stays with AVX2.
 //!
 //! Every `unsafe` block here is sound for the same two reasons: a value of [`Avx512`] proves that
 //! the instructions exist, and the trait makes callers vouch for their pointers.
@@ -104,6 +104,12 @@ impl Simd for Avx512 {
     methods! {
         unsafe fn load(at: *const f32) -> __m512 = _mm512_loadu_ps(at);
         unsafe fn store(at: *mut f32, x: __m512) = _mm512_storeu_ps(at, x);
+        unsafe fn load_halves(low: *const f32, high: *const f32) -> __m512 = {
+            let low = _mm512_castpd256_pd512(_mm256_loadu_pd(low.cast()));
+            _mm512_castpd_ps(_mm512_insertf64x4::<1>(low, _mm256_loadu_pd(high.cast())))
+        };
+        unsafe fn load_twice(at: *const f32) -> __m512 =
+            _mm512_castpd_ps(_mm512_broadcast_f64x4(_mm256_loadu_pd(at.cast())));
     }
 
     #[inline(always)]

@@ -187,6 +187,16 @@ pub trait Simd: Features {
     unsafe fn load(self, at: *const f32) -> Self::F;
     unsafe fn store(self, at: *mut f32, x: Self::F);
 
+    /// Eight floats from each place. Only vectors of 16 have it.
+    unsafe fn load_halves(self, _low: *const f32, _high: *const f32) -> Self::F {
+        unreachable!("{} lanes are not two eights", Self::LANES)
+    }
+    /// The same eight in both halves.
+    unsafe fn load_twice(self, at: *const f32) -> Self::F {
+        // SAFETY: the caller vouches for the floats.
+        unsafe { self.load_halves(at, at) }
+    }
+
     fn splat_bits(self, x: u32) -> Self::I;
     fn and(self, a: Self::I, mask: u32) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
