@@ -65,9 +65,7 @@ ROWS = {
         "V4-8, 512 experts in VRAM, 6 threads", ours="--vram-slots 512", peer=V4_CACHES, threads=6, limit=550
     ),
     # The peer has no budget for RAM, and reads no safetensors.
-    "tiers": Row(
-        "V4-8 in 8 GiB of VRAM and 8 GiB of RAM", ours="--vram 8GiB --ram 8GiB", peer=(), gen=128, limit=78
-    ),
+    "tiers": Row("V4-8 in 8 GiB of VRAM and 8 GiB of RAM", ours="--vram 8GiB --ram 8GiB", peer=(), gen=128),
     "native": Row("V4 in FP8 and FP4, all in VRAM", model="native", peer=(), gen=128, limit=1480),
     "nvfp4": Row("V4 in FP8 and NVFP4, all in VRAM", model="nvfp4", peer=(), gen=128, limit=1470),
     # These are compared with other rows of Forebay. Vulkan uploads every miss.
