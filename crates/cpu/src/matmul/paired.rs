@@ -106,6 +106,7 @@ impl Tile<'_> {
                 // SAFETY: each input has these columns.
                 inputs[p] = unsafe { s.load_halves(x[p][0].add(col), x[p][1].add(col)) };
             }
+            #[expect(clippy::needless_range_loop, reason = "the index is into the sums of each pair")]
             for r in 0..ROWS {
                 // SAFETY: each row has `WIDTH` columns.
                 let weights = unsafe { s.load_twice(self.weights.as_ptr().add(r * WIDTH + col)) };
