@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Lints the workspace for Windows and for macOS on Arm. Nothing is linked, so the C of dependencies is skipped,
-# and neither system's compiler is needed.
+# and neither system's compiler is needed. The standard library for Windows needs dlltool, from MinGW's binutils.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/rust_sources.sh >/dev/null
