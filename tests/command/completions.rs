@@ -20,9 +20,14 @@ fn every_shell_gets_the_commands_and_their_flags() {
 fn bash_completes_commands_flags_and_values() {
     let tab = r#"source <("$0" completions bash); COMP_WORDS=(forebay "$@"); COMP_CWORD=$#
         _forebay forebay "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
-    for (typed, offered) in
-        [("pl", "plan"), ("run m --ram", "--ram --ram-slots"), ("serve --precision e", "exact")]
-    {
+    for (typed, offered) in [
+        ("pl", "plan"),
+        ("run m --ram", "--ram --ram-slots"),
+        ("serve --precision e", "exact"),
+        ("plan --device c", "cpu cuda"),
+        ("plan --stats Cargo.t", "Cargo.toml"),
+        ("plan --ram Cargo.t", "Cargo.t"),
+    ] {
         let output = finish(Command::new("bash").args(["-c", tab, FOREBAY]).args(typed.split(' ')), true);
         assert_eq!(output.stdout.trim(), offered);
     }
