@@ -65,6 +65,8 @@ impl Split {
         let speed = |plan: &Self| (plan.chunk, plan.plans().map(caches).collect::<Vec<_>>());
         let unharmed = speed(&with_pages(0)?);
         let is_free = |pages| with_pages(pages).is_ok_and(|other| speed(&other) == unharmed);
-        with_pages(largest(pages * (least.sequences - 1), is_free).unwrap_or(0))
+        let mut chosen = with_pages(largest(pages * (least.sequences - 1), is_free).unwrap_or(0))?;
+        chosen.settings.context = settings.context;
+        Ok(chosen)
     }
 }

@@ -200,6 +200,17 @@ fn what_the_process_keeps_is_paid_for_once() {
 }
 
 #[test]
+fn a_server_does_not_take_its_own_choice_of_context_for_the_users() {
+    let rig = Rig::new(Case::Granite);
+    let seats = rig.seats("c", Precision::Fast);
+    let plan = |settings| Split::new(&rig.program, &seats, settings);
+    for context in [None, Some(300)] {
+        let split = Split::shared(&rig.program, Settings { context, ..OPEN }, None, None, plan).unwrap();
+        assert_eq!(Report::new(&split).to_string().contains("context is what was asked"), context.is_some());
+    }
+}
+
+#[test]
 fn a_stage_with_all_its_experts_takes_the_chunk_of_one_that_streams() {
     let rig = Rig::new(Case::DeepseekV4);
     let chunk = |vram_slots| {
