@@ -6,8 +6,9 @@ pub mod survey;
 
 use std::convert::Infallible;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
+use bytesize::ByteSize;
 use forebay_cpu::{Crew, Isa};
 use forebay_engine::Engine;
 use forebay_engine::plan::{self, Memory, Portion, Seat, Settings, Split};
@@ -27,6 +28,8 @@ const MOST_GPUS: usize = 64;
 pub(crate) struct Backends {
     /// Options with this give the same layers to the same devices.
     pub map: crate::Split,
+    /// The RAM of drivers that `auto` started before it passed over their GPUs.
+    pub idle_drivers: usize,
     stages: Vec<Backend>,
     graphs: bool,
 }
@@ -94,7 +97,10 @@ impl Job<'_> {
             _ => (bare, bare.spread(&bare.members()?)?),
         };
         if given.is_empty() && choice.map.len() < devices.len() {
-            log::warn!("a GPU has no room for a layer, so using {}", choice.plan.flags());
+            let mut used = choice.map.iter().map(|(member, _)| member.device).peekable();
+            let left_out = devices.iter().filter(|device| used.next_if_eq(device).is_none());
+            let (names, flags) = (left_out.map(Device::to_string).collect::<Vec<_>>(), choice.plan.flags());
+            log::warn!("there is too little VRAM for a layer on {}, so using {flags}", names.join(" and "));
         }
         let counts = |job: &Job| (job.settings.slots, job.settings.vram_slots);
         if counts(&job) != counts(self) {
@@ -105,30 +111,31 @@ impl Job<'_> {
             shares: choice.map.iter().map(|(_, layers)| layers.len() as f64).collect(),
             vram: choice.map.iter().filter_map(|(member, _)| Some(member.vram? as u64)).collect(),
         };
-        Ok((
-            choice.plan,
-            Backends { map, stages: choice.backends, graphs: self.options.graphs.unwrap_or(true) },
-        ))
+        let (idle_drivers, graphs) = (job.reserved - self.reserved, self.options.graphs.unwrap_or(true));
+        Ok((choice.plan, Backends { map, idle_drivers, stages: choice.backends, graphs }))
     }
 
-    /// Opens the devices that the options name.
+    /// Opens the devices that the options name and give a share.
     fn members(&self) -> Result<Vec<Member>, Error> {
         let (devices, split, layers) =
             (self.options.devices(), &self.options.split, self.program.layers.len());
-        let used = devices.len() - split.shares.iter().filter(|&&share| share == 0.0).count();
+        let mut sizes = split.vram.iter().map(|&size| bytes(size));
+        let describe = |(index, &device): (usize, &Device)| {
+            (device, split.shares.get(index), if device == Device::Cpu { None } else { sizes.next() })
+        };
+        let named: Vec<_> =
+            devices.iter().enumerate().map(describe).filter(|it| it.1 != Some(&0.0)).collect();
+        let used = named.len();
         if used > layers {
             return Err(Error::request(format!(
                 "{used} devices are too many for {layers} layers; name fewer"
             )));
         }
-        let mut sizes = split.vram.iter().map(|&size| bytes(size));
-        let open = |&device: &Device| {
-            let vram = if device == Device::Cpu { None } else { sizes.next() };
-            Ok(Member { device, hardware: Hardware::open(device)?, share: 0.0, vram })
-        };
-        let mut members = self.weigh(devices.iter().map(open).collect::<Result<_, Error>>()?)?;
-        members.iter_mut().zip(&split.shares).for_each(|(member, &share)| member.share = share);
-        Ok(members)
+        let members = named.into_iter().map(|(device, share, vram)| {
+            Ok(Member { device, hardware: Hardware::open(device)?, share: *share.unwrap_or(&0.0), vram })
+        });
+        let members = members.collect::<Result<_, Error>>()?;
+        if split.shares.is_empty() { self.weigh(members) } else { Ok(members) }
     }
 
     /// Gives each the share of its memory. That is all that it has and not what is free, so that the map of layers
@@ -192,7 +199,20 @@ impl Job<'_> {
         let portion = Portion::new(self.program, layers, self.settings.precision);
         let (mut seat, backend) = member.hardware.seat(portion, self.settings.precision, memory)?;
         seat.host.reserved = self.reserved;
-        seat.vram = member.vram.or(self.settings.vram).or(seat.vram.map(|reachable| reachable / parts));
+        let (asked, reachable) = (member.vram.or(self.settings.vram), seat.vram.map(|all| all / parts));
+        // On unified memory the planner takes a size for one more bound, and does not check it.
+        if let Some((vram, card)) = asked.zip(seat.card.as_ref()).filter(|(vram, card)| *vram > card.total) {
+            let (device, total) = (card.name.clone(), card.total);
+            return Err(Error::plan(plan::Error::OverVram { device, vram, total }));
+        }
+        if let Some((_, most)) = asked.zip(reachable).filter(|(asked, most)| asked > most) {
+            static WARNED: Once = Once::new();
+            let (device, most) = (member.device, ByteSize(most as u64));
+            WARNED.call_once(|| {
+                log::warn!("--vram is over the {most} that {device} can spare, so its driver may fail");
+            });
+        }
+        seat.vram = asked.or(reachable);
         Ok((seat, backend))
     }
 

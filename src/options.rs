@@ -146,16 +146,13 @@ impl Options {
             "a split needs its devices by name, as in --device cuda:0,cpu; `forebay devices` lists them"
                 .into()
         } else if !shares.is_empty() && shares.len() != count {
-            format!("--split has {} shares, and --device names {count}; give one for each", shares.len())
+            format!("--split needs one share for each device: {count}, not {}", shares.len())
         } else if !shares.iter().all(|share| (0.0..=LARGEST_SHARE).contains(share))
             || !shares.is_empty() && shares.iter().all(|&share| share == 0.0)
         {
             "--split needs numbers from 0 to 1e18, not all of them 0, as in --split 3,2,1".into()
         } else if !vram.is_empty() && vram.len() != gpus {
-            format!(
-                "--vram has {} sizes, and --device names {gpus} GPUs; give one size, or one for each",
-                vram.len()
-            )
+            format!("--vram needs one size, or one for each GPU: {gpus}, not {}", vram.len())
         } else {
             return Ok(());
         };

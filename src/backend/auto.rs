@@ -88,7 +88,9 @@ impl Candidates {
             let adapters = forebay_vulkan::adapters().unwrap_or_default();
             self.started |= !adapters.is_empty();
             let ordinals = worth_using(&adapters, !self.found);
-            if ordinals.is_empty() && !adapters.is_empty() {
+            if adapters.is_empty() {
+                self.reason += "; Vulkan offers no device, and `forebay devices` says why";
+            } else if ordinals.is_empty() {
                 self.reason += "; auto takes none of the Vulkan devices that `forebay devices` lists";
             }
             ordinals.into_iter()
@@ -131,9 +133,14 @@ impl Job<'_> {
     /// The choice, and the job as it was planned.
     pub(super) fn auto(&self) -> Result<(Self, Choice), Error> {
         if self.settings.ram.is_some_and(|ram| ram < forebay_cuda::DRIVER_RAM) {
-            let choice = self.by_shares(&[cpu(1.0)])?;
-            announce("using the CPU: --ram leaves no room for a GPU's driver");
-            return Ok((*self, choice));
+            let mut choice = self.by_shares(&[cpu(1.0)]);
+            match &mut choice {
+                Err(Error::DoesNotFit(refusal)) => {
+                    refusal.add_note("This is for --device cpu. A GPU's driver would need more.".into());
+                }
+                _ => announce("using the CPU: --ram leaves no room for a GPU's driver"),
+            }
+            return Ok((*self, choice?));
         }
         let resident = || crate::options::bytes(forebay_host::peak_resident().unwrap_or(0));
         let (before, mut candidates) = (resident(), Candidates::new());

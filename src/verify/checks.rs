@@ -89,12 +89,15 @@ pub fn all(options: &Options, setup: Result<&Setup, &Stop>, tokens: usize) -> Ve
     let setup = || setup.map_err(Stop::clone);
 
     let starved = setup().and_then(|Setup { slots, experts, gpus, .. }| {
-        let few = NonZeroUsize::new(STARVED_SLOTS.min(slots.saturating_sub(1)));
+        let most = slots.iter().max().unwrap_or(&0);
+        let few = NonZeroUsize::new(STARVED_SLOTS.min(most.saturating_sub(1)));
         let few =
             few.ok_or_else(|| unable("the cache has room for only one expert, so it cannot be starved"))?;
         let ram_slots = Some(few.min(options.ram_slots.unwrap_or(few)));
         let starved = Options { ram_slots, vram_slots: (!gpus.is_empty()).then_some(few), ..options.clone() };
-        against(plainly(starved), format!("{few} against {slots} slots for {experts} experts"))
+        let (each, all) =
+            (if slots.len() > 1 { " or fewer a device" } else { "" }, slots.iter().sum::<usize>());
+        against(plainly(starved), format!("{few}{each} against {all} slots for {experts} experts"))
     });
     let on_gpu =
         |reason| setup().and_then(|it| if it.gpus.is_empty() { Err(unable(reason)) } else { Ok(it) });

@@ -148,7 +148,8 @@ impl<'a> Verification<'a> {
             precision: format!("{:?}", options.precision).to_lowercase(),
             devices: gpus.chain(setup.is_ok().then_some(processor)).collect(),
             tokens,
-            estimated_seconds: lab.clock.expected.max(0.0),
+            // An empty sum is -0.0.
+            estimated_seconds: lab.clock.expected.abs(),
         };
         Ok(Self { subject, lab, checks, recall })
     }

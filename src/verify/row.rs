@@ -48,6 +48,6 @@ pub struct Interrupted;
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let status = format!("{:?}", self.status).to_uppercase();
-        write!(f, "{status}  {:<24}{}", self.check, self.detail.replace('\n', &format!("\n{:30}", "")))
+        write!(f, "{status}  {:<23} {}", self.check, self.detail.replace('\n', &format!("\n{:30}", "")))
     }
 }

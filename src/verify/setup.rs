@@ -4,7 +4,6 @@ use forebay_device::Precision;
 use forebay_engine::plan::{Rates, Speed};
 
 use super::lab::Lab;
-use crate::options::bytes;
 use crate::{Device, Error, Options, Plan, Split};
 
 #[derive(Clone)]
@@ -50,8 +49,8 @@ pub struct Setup {
     /// As `--device` spells it.
     pub device: String,
     pub gpus: Vec<Gpu>,
-    /// Of the cache that is nearest to the device.
-    pub slots: usize,
+    /// For each device, of the cache that is nearest to it.
+    pub slots: Vec<usize>,
     pub experts: usize,
     /// The share of the experts that need not come from the drive again.
     pub cached: f64,
@@ -78,7 +77,7 @@ impl Setup {
         Self {
             device: plan.device_names(),
             gpus,
-            slots: nearest.sum(),
+            slots: nearest.collect(),
             experts,
             cached: cached.sum::<usize>() as f64 / experts as f64,
             chunk: plan.chunk,
@@ -91,16 +90,12 @@ impl Setup {
 
     /// Plans the plain run, and fixes its map of layers to devices, so that no later run can choose another.
     pub fn choose(lab: &mut Lab, options: &mut Options) -> Result<Self, Error> {
-        let resident = || bytes(forebay_host::peak_resident().unwrap_or(0));
-        let (before, plan) = (resident(), lab.plan(options, 1, None)?);
+        let plan = lab.plan(options, 1, None)?;
         let split = plan.backends.map.clone();
+        lab.reserved += plan.backends.idle_drivers;
         lab.gpus = Self::of(&plan).gpus;
         drop(plan);
         if lab.gpus.is_empty() {
-            if options.devices() == [Device::Auto] {
-                // A driver may have started before its GPU was passed over.
-                lab.reserved += resident() - before;
-            }
             *options = options.on_cpu();
         }
         let cpu_share = cpu_share(options, &split.devices);

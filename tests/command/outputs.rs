@@ -27,10 +27,14 @@ fn without_a_gpu_auto_says_so_once_and_cuda_fails() {
     let place = Place::new(Case::Granite);
     let bench = |device: &str, success| {
         let line = format!("bench --prompt-tokens 2 --gen-tokens 2 --repeat 2 --json --device {device}");
-        finish(place.command(&line).env("CUDA_VISIBLE_DEVICES", ""), success)
+        finish(
+            place.command(&line).envs([("CUDA_VISIBLE_DEVICES", ""), ("VK_DRIVER_FILES", "none")]),
+            success,
+        )
     };
     let auto = bench("auto --vram-slots 2", true);
-    assert!(auto.stderr.lines().count() == 1 && auto.stderr.contains("using the CPU"), "{}", auto.stderr);
+    let explains = ["using the CPU", "NVIDIA", "Vulkan"].iter().all(|word| auto.stderr.contains(word));
+    assert!(auto.stderr.lines().count() == 1 && explains, "{}", auto.stderr);
     assert_eq!(serde_json::from_str::<Value>(&auto.stdout).unwrap()["device"], "cpu");
     assert_eq!(bench("cpu --graphs off", true).stderr, "");
     assert!(bench("cuda", false).stderr.contains("cannot use cuda:0"));

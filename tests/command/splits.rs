@@ -53,7 +53,8 @@ fn the_plan_gives_the_flags_that_repeat_its_map() {
         let text = place.succeed(&format!("plan {flags}")).stdout;
         assert!(text.contains(&again) && text.contains("low bits"), "{text}");
     }
-    assert_eq!(place.plan("--device cpu,cpu --split 0,1")["flags"], "--device cpu");
+    // A device without a share is not even opened.
+    assert_eq!(place.plan("--device cuda:63,cpu --split 0,1")["flags"], "--device cpu");
 }
 
 #[test]
@@ -64,13 +65,13 @@ fn bad_splits_are_refused() {
         ("--device auto,cpu", &["by name"]),
         ("--device cpu --device cpu", &["multiple times"]),
         ("--device cpu,", &["cuda:0"]),
-        ("--device cpu,cpu --split 1", &["one for each"]),
+        ("--device cpu,cpu --split 1", &["for each device: 2, not 1"]),
         ("--device cpu,cpu --split 1,x", &["3,2,1"]),
         ("--device cpu,cpu --split -1,2", &["from 0"]),
         ("--device cpu,cpu --split nan,2", &["from 0"]),
         ("--device cpu,cpu --split 0,0", &["not all"]),
         ("--device cpu,cpu --vram 1GiB", &["--vram", "--device cpu"]),
-        ("--device cuda:0,cpu --vram 1GiB,1GiB", &["2 sizes", "one for each"]),
+        ("--device cuda:0,cpu --vram 1GiB,1GiB", &["for each GPU: 1, not 2"]),
         ("--device vulkan:0,cpu --cpu-share 0.5", &["Vulkan"]),
         ("--device cpu,cuda:63", &["cannot use cuda:63"]),
         ("--device cpu,cpu --ram 40MiB", &["layer", "on cpu", "would fit with --ram"]),
@@ -174,6 +175,9 @@ fn vulkan_beside_the_cpu() {
     let place = Place::new(Case::GraniteGguf);
     let hash = |devices| place.hash(&format!("--device {devices}"));
     assert!(hash("vulkan:0,vulkan:0") == hash("vulkan:0") && hash("cpu,vulkan:0").is_string());
+    let warning = place.succeed("plan --device vulkan:0,cpu --vram 8").stderr;
+    assert!(warning.contains("on vulkan:0, so using --device cpu"), "{warning}");
+    place.fail("plan --device vulkan:0 --vram 8TiB", &["is more than", "vulkan:0"]);
 }
 
 #[test]

@@ -41,6 +41,8 @@ fn the_users_flags_hold() {
     let figures = &report["rows"][5]["figures"];
     assert!(figures["median"].as_f64() > Some(0.0) && figures["top_agreement"].as_f64() > Some(0.5));
     assert!(verify(&place, "--device cpu --tokens 16 --ram-slots 1").0.starts_with("SSP"));
+    // Each device has a slot in any case.
+    assert!(verify(&place, "--device cpu,cpu --tokens 16 --ram-slots 2").0.starts_with("SSP"));
 }
 
 #[test]
@@ -49,6 +51,9 @@ fn not_fitting_is_a_skip_and_bad_input_an_error() {
     let (statuses, report) = verify(&place, "--device cpu --ram 1MiB --long 2000");
     assert!(statuses == "SSSSSSSS" && report["devices"] == json!([]));
     assert!(report["rows"].as_array().unwrap().iter().all(|row| row.to_string().contains("does not fit")));
+    let (_, refused) = verify(&place, "--tokens 16 --ram 1MiB");
+    let (_, remedy) = refused["rows"][0]["detail"].as_str().unwrap().split_once("would with ").unwrap();
+    assert!(verify(&place, &format!("--tokens 16 {remedy}")).0.ends_with("PS"), "{remedy}");
     place.fail("verify --tokens 15", &["--tokens", "16"]);
     place.fail("verify --context 8", &["--context", "16"]);
     place.fail("verify --device cpu --vram 1GiB", &["--vram"]);

@@ -365,6 +365,7 @@ impl fmt::Display for DoesNotFit {
         )?;
         self.items.iter().try_for_each(|item| writeln!(f, "{item}"))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
+        writeln!(f, "That is the least that runs. More memory buys a longer context and more speed.")?;
         write!(f, "It would fit with {}.", self.remedies.join(", or "))
     }
 }
