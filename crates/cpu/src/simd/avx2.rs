@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use forebay_device::reference::matmul::scale_and_inverse;
 use forebay_format::BLOCK;
 
-use super::{Coding, Features, Floats, Lanes, Simd, Summed};
+use super::{Coding, Features, Floats, Lanes, Simd, Summed, Table};
 
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -146,14 +146,18 @@ impl Simd for Avx2 {
 
     /// With scalar loads, which are quicker than AMD's gather instruction.
     #[inline(always)]
-    unsafe fn entries<const N: usize>(self, table: &[u32], words: &__m256i) -> [__m256i; N] {
+    unsafe fn entries<const N: usize, const LEN: usize>(
+        self,
+        table: &Table<LEN>,
+        words: &__m256i,
+    ) -> [__m256i; N] {
         let mut all = [self.splat_bits(0); N];
         macro_rules! lanes {
             ($($lane:literal)*) => {$(unsafe {
                 let word = std::ptr::from_ref(words).cast::<u32>().add($lane).read_volatile();
                 for (field, all) in all.iter_mut().enumerate() {
                     let index = word >> (field * 32 / N) & ((1 << (32 / N)) - 1);
-                    let entry = pinned(self.splat_bits(*table.get_unchecked(index as usize)));
+                    let entry = pinned(self.splat_bits(*table.entries.get_unchecked(index as usize)));
                     *all = if $lane == 0 { entry } else { pinned(_mm256_blend_epi32::<{ 1 << $lane }>(*all, entry)) };
                 }
             })*};

@@ -9,7 +9,11 @@ use std::arch::x86_64::*;
 use forebay_format::BLOCK;
 
 use super::avx2::Avx2;
-use super::{Coding, Features, Lanes, Simd, Summed};
+use super::{Coding, Features, Lanes, Simd, Summed, Table};
+
+/// Tables of up to this many entries are looked up by permuting. That costs more the longer they are, but AMD's gather
+/// instruction is slow.
+const MOST_PERMUTED: usize = 512;
 
 /// Proof that the processor has AVX-512 F, BW, VL and VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +33,23 @@ impl Avx512 {
         unsafe { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
     }
 
+    /// The entry that the low bits of each 16 name.
+    #[inline(always)]
+    fn permuted<const LEN: usize>(self, table: &[u16; LEN], indices: __m512i) -> __m512i {
+        let mut parts = [indices; MOST_PERMUTED / 64];
+        for (part, entries) in parts.iter_mut().zip(table.as_chunks::<64>().0) {
+            let [low, high] = unsafe { entries.as_ptr().cast::<[__m512i; 2]>().read_unaligned() };
+            *part = unsafe { _mm512_permutex2var_epi16(low, indices, high) };
+        }
+        for bit in 6..LEN.ilog2() {
+            let set = unsafe { _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit)) };
+            for part in 0..LEN >> (bit + 1) {
+                parts[part] = unsafe { _mm512_mask_blend_epi16(set, parts[2 * part], parts[2 * part + 1]) };
+            }
+        }
+        parts[0]
+    }
+
     /// 16 bytes of every fourth row from `lane`.
     #[inline(always)]
     unsafe fn load_quarters(self, rows: &Lanes, lane: usize, at: usize) -> __m512i {
@@ -38,6 +59,15 @@ impl Avx512 {
             let all = _mm512_inserti32x4::<2>(all, _mm_loadu_si128(rows.at(lane + 8, at).cast()));
             _mm512_inserti32x4::<3>(all, _mm_loadu_si128(rows.at(lane + 12, at).cast()))
         }
+    }
+}
+
+/// Each byte of `bytes` names the byte of its own lane that it takes.
+#[inline(always)]
+unsafe fn within_lanes(a: __m512i, bytes: u32) -> __m512i {
+    unsafe {
+        let firsts = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
+        _mm512_shuffle_epi8(a, _mm512_add_epi8(firsts, _mm512_set1_epi32(bytes as i32)))
     }
 }
 
@@ -90,10 +120,7 @@ impl Simd for Avx512 {
         fn sar(a: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32));
         fn lookup(table: [u8; 16], a: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), a);
-        fn spread(a: __m512i, index: usize) -> __m512i = {
-            let firsts = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
-            _mm512_shuffle_epi8(a, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)))
-        };
+        fn spread(a: __m512i, index: usize) -> __m512i = within_lanes(a, index as u32 * 0x0101_0101);
         fn where_set(a: __m512i, bits: u32, value: u8) -> __m512i =
             _mm512_maskz_set1_epi8(_mm512_test_epi8_mask(a, _mm512_set1_epi32(bits as i32)), value as i8);
         fn convert(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
@@ -113,11 +140,26 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn entries<const N: usize>(self, table: &[u32], words: &__m512i) -> [__m512i; N] {
+    unsafe fn entries<const N: usize, const LEN: usize>(
+        self,
+        table: &Table<LEN>,
+        words: &__m512i,
+    ) -> [__m512i; N] {
         let mut all = [*words; N];
-        for (field, all) in all.iter_mut().enumerate() {
-            let indices = self.and(self.shr(*words, field * 32 / N), (1 << (32 / N)) - 1);
-            *all = unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) };
+        if LEN > MOST_PERMUTED {
+            for (field, all) in all.iter_mut().enumerate() {
+                let indices = self.and(self.shr(*words, field * 32 / N), (1 << (32 / N)) - 1);
+                *all = unsafe { _mm512_i32gather_epi32::<4>(indices, table.entries.as_ptr().cast()) };
+            }
+            return all;
+        }
+        for field in 0..N / 2 {
+            let folded = self.permuted(&table.folded, self.shr(*words, field * 32 / N));
+            for (half, bytes) in [0x0100_0100, 0x0302_0302].into_iter().enumerate() {
+                let twice = unsafe { within_lanes(folded, bytes) };
+                let unfolded = unsafe { _mm512_srlv_epi16(twice, self.splat_bits(table.shift << 16)) };
+                all[half * N / 2 + field] = self.and(unfolded, table.bits);
+            }
         }
         all
     }

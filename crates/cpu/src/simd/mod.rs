@@ -23,8 +23,10 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod table;
 
 use forebay_format::BLOCK;
+pub use table::Table;
 
 /// No instruction set has more lanes.
 pub const MOST_LANES: usize = 16;
@@ -215,7 +217,11 @@ pub trait Simd: Features {
     /// Makes each byte `value` if it has the one bit that is set in that byte of `bits`, or else 0.
     fn where_set(self, a: Self::I, bits: u32, value: u8) -> Self::I;
     /// The entries of a table that the `N` equal fields of each lane name. They must lie in the table.
-    unsafe fn entries<const N: usize>(self, table: &[u32], words: &Self::I) -> [Self::I; N];
+    unsafe fn entries<const N: usize, const LEN: usize>(
+        self,
+        table: &Table<LEN>,
+        words: &Self::I,
+    ) -> [Self::I; N];
     /// The value of each signed lane.
     fn convert(self, a: Self::I) -> Self::F;
     /// The same bits.

@@ -11,7 +11,7 @@ use std::array::from_fn;
 use forebay_device::reference::matmul::round;
 use forebay_format::BLOCK;
 
-use super::{Coding, Features, Floats, Lanes, Simd, Summed};
+use super::{Coding, Features, Floats, Lanes, Simd, Summed, Table};
 
 type Words = uint32x4_t;
 type Four = float32x4_t;
@@ -146,10 +146,14 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn entries<const N: usize>(self, table: &[u32], words: &Words) -> [Words; N] {
+    unsafe fn entries<const N: usize, const LEN: usize>(
+        self,
+        table: &Table<LEN>,
+        words: &Words,
+    ) -> [Words; N] {
         let lanes = unsafe { &*std::ptr::from_ref(words).cast::<[u32; 4]>() };
         let index = |word: u32, field: usize| (word >> (field * 32 / N) & ((1 << (32 / N)) - 1)) as usize;
-        from_fn(|field| vector(lanes.map(|word| unsafe { *table.get_unchecked(index(word, field)) })))
+        from_fn(|field| vector(lanes.map(|word| unsafe { *table.entries.get_unchecked(index(word, field)) })))
     }
 
     /// NEON is always there, so the compiler has vectorised the reference already.

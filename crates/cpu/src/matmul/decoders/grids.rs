@@ -7,6 +7,7 @@
 use forebay_format::{IQ1_GRID, IQ2_S_GRID, IQ2_XS_GRID, IQ2_XXS_GRID, IQ3_S_GRID, IQ3_XXS_GRID};
 
 use super::*;
+use crate::simd::Table;
 
 /// A grid as words of level numbers.
 macro_rules! numbered {
@@ -25,25 +26,25 @@ macro_rules! numbered {
                 }
                 entry += 1;
             }
-            words
+            Table::new(words)
         }
     };
 }
 
-const IQ1: &[u32; 2048] = numbered!(IQ1_GRID, [-8, 0, 8]);
+const IQ1: &Table<2048> = numbered!(IQ1_GRID, [-8, 0, 8]);
 /// Each level plus 1, or with bit 3 minus 1.
 const IQ1_CODES: [u8; 16] = plus([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0], 9);
 
 const IQ2_LEVELS: [i8; 16] = mirrored([8, 25, 43, 0, 0, 0, 0, 0]);
-const IQ2_XXS: &[u32; 256] = numbered!(IQ2_XXS_GRID, IQ2_LEVELS);
-const IQ2_XS: &[u32; 512] = numbered!(IQ2_XS_GRID, IQ2_LEVELS);
-const IQ2_S: &[u32; 1024] = numbered!(IQ2_S_GRID, IQ2_LEVELS);
+const IQ2_XXS: &Table<256> = numbered!(IQ2_XXS_GRID, IQ2_LEVELS);
+const IQ2_XS: &Table<512> = numbered!(IQ2_XS_GRID, IQ2_LEVELS);
+const IQ2_S: &Table<1024> = numbered!(IQ2_S_GRID, IQ2_LEVELS);
 const IQ2_CODES: [u8; 16] = plus(IQ2_LEVELS, 43);
 
 const IQ3_XXS_LEVELS: [i8; 16] = mirrored([4, 12, 20, 28, 36, 44, 52, 62]);
-const IQ3_XXS: &[u32; 256] = numbered!(IQ3_XXS_GRID, IQ3_XXS_LEVELS);
+const IQ3_XXS: &Table<256> = numbered!(IQ3_XXS_GRID, IQ3_XXS_LEVELS);
 const IQ3_S_LEVELS: [i8; 16] = mirrored([1, 3, 5, 7, 9, 11, 13, 15]);
-const IQ3_S: &[u32; 512] = numbered!(IQ3_S_GRID, IQ3_S_LEVELS);
+const IQ3_S: &Table<512> = numbered!(IQ3_S_GRID, IQ3_S_LEVELS);
 
 const fn mirrored(magnitudes: [i8; 8]) -> [i8; 16] {
     let (mut levels, mut number) = ([0; 16], 0);
@@ -103,7 +104,11 @@ fn joined<S: Simd>(s: S, low: S::I, high: S::I, bits: usize, stride: usize) -> [
 
 /// The entries of [`joined`] indices, which must lie in the table.
 #[inline(always)]
-unsafe fn joined_entries<S: Simd>(s: S, table: &[u32], [even, odd]: &[S::I; 2]) -> [S::I; 4] {
+unsafe fn joined_entries<S: Simd, const LEN: usize>(
+    s: S,
+    table: &Table<LEN>,
+    [even, odd]: &[S::I; 2],
+) -> [S::I; 4] {
     let ([a, c], [b, d]) = unsafe { (s.entries(table, even), s.entries(table, odd)) };
     [a, b, c, d]
 }
@@ -212,7 +217,7 @@ decoder!(Iq3Xxs, centred(62), |s, tile, at, _, sink| {
     let (d, words) = (s.gather_f16(rows, at), s.gather32(rows, at + 66));
     let signs = eight!(|part| packed_signs(s, words[part]));
     for part in 0..8 {
-        let halves = eight!(@ half, s.entries::<4>(IQ3_XXS, &indices[part][half]), 0 1);
+        let halves = eight!(@ half, s.entries::<4, _>(IQ3_XXS, &indices[part][half]), 0 1);
         let numbers = eight!(|i| halves[i / 4][i % 4]);
         let codes = signed(s, numbers, signs[part], const { plus(IQ3_XXS_LEVELS, 62) });
         sink.take(part, &Blocks::scaled(codes, odd(s, d, s.shr(words[part], 28), 0.25)));
