@@ -5,7 +5,7 @@ use std::ops::Range;
 use forebay_device::reference::math::LANES;
 use forebay_format::{BLOCK, Format, View};
 
-use super::{AHEAD, INPUT_BYTES, MOST_TOKENS, Scratch, Task, fp8, integer, paired, spaced};
+use super::{INPUT_BYTES, MOST_TOKENS, Scratch, Task, float_ahead, fp8, integer, paired, spaced};
 use crate::float_room;
 use crate::simd::{Floats, Lanes, Simd, aligned_room, compiled_for};
 
@@ -126,13 +126,13 @@ pub fn multiply<S: Simd>(s: S, task: &Task, scratch: &mut Scratch) {
     let f = s.floats();
     match (task.weight.format(), task.tokens.len()) {
         _ if paired::pays::<S>(task) => paired::multiply(s, task, scratch),
-        (Format::F32, _) => in_place(f, F32, task, scratch),
-        (Format::F16, _) => in_place(f, F16, task, scratch),
-        (Format::Bf16, _) => in_place(f, Bf16, task, scratch),
+        (Format::F32, _) => in_place(s, F32, task, scratch),
+        (Format::F16, _) => in_place(s, F16, task, scratch),
+        (Format::Bf16, _) => in_place(s, Bf16, task, scratch),
         (Format::Fp8(_) | Format::Fp8Whole(_), 1) => {
-            compiled_for!(f, fp8::lone(f, task, &mut scratch.decoded))
+            compiled_for!(f, fp8::lone(f, task, float_ahead::<S>(), &mut scratch.decoded))
         }
-        (Format::Q8_0, 1) => compiled_for!(f, lone(f, Q8_0, task)),
+        (Format::Q8_0, 1) => compiled_for!(f, lone(f, Q8_0, task, float_ahead::<S>())),
         _ => decoded(s, task, scratch),
     }
 }
@@ -172,15 +172,16 @@ pub fn decode<S: Simd>(
     }
 }
 
-fn in_place<S: Floats, P: Plain>(s: S, format: P, task: &Task, scratch: &mut Scratch) {
+fn in_place<S: Simd, P: Plain>(s: S, format: P, task: &Task, scratch: &mut Scratch) {
+    let f = s.floats();
     if task.tokens.len() == 1 {
-        return compiled_for!(s, lone(s, format, task));
+        return compiled_for!(f, lone(f, format, task, float_ahead::<S>()));
     }
     let stride = task.weight.cols() * P::BYTES;
     for (cols, rows) in parts(task, usize::MAX) {
         let data = &task.weight.data()[rows.start * stride + cols.start * P::BYTES..];
         Panel { task, data, stride, first_carried: rows.start, rows, cols }
-            .multiply::<S, P>(s, &mut scratch.carried);
+            .multiply::<S::Floats, P>(f, &mut scratch.carried);
     }
 }
 
@@ -238,7 +239,7 @@ fn widen<S: Floats, P: Plain>(s: S, format: P, weight: &View, row: usize, start:
 }
 
 #[inline(always)]
-fn lone<S: Floats, P: Plain>(s: S, format: P, task: &Task) {
+fn lone<S: Floats, P: Plain>(s: S, format: P, task: &Task, ahead: usize) {
     let (weight, x) = (&task.weight, task.input(0).as_chunks::<STEP>().0);
     // SAFETY: all results are written through it.
     let results = unsafe { task.results() };
@@ -255,7 +256,7 @@ fn lone<S: Floats, P: Plain>(s: S, format: P, task: &Task) {
             let lines = x.chunks_exact(P::RUN.min(64 / P::BYTES) / STEP);
             let rest = lines.remainder();
             for line in lines {
-                (0..ROWS).for_each(|r| s.prefetch(data.at(r, at + AHEAD)));
+                (0..ROWS).for_each(|r| s.prefetch(data.at(r, at + ahead)));
                 // SAFETY: the run has as many weights of `P::BYTES` as it has inputs.
                 at = unsafe { add_steps::<S, P>(s, data, at, factors, line, &mut sums) };
             }

@@ -7,7 +7,7 @@ use forebay_device::reference::math::LANES;
 use forebay_format::{Format, View};
 
 use super::float::{ROWS, STEP};
-use super::{AHEAD, Task, spaced};
+use super::{Task, spaced};
 use crate::simd::{Floats, aligned_room};
 
 /// The side of the square of weights that share a scale.
@@ -29,7 +29,7 @@ fn moderate(x: f32) -> bool {
 /// Multiplying by a power of two is exact. So where the factors are such, as V4's are, they go into
 /// the inputs once for all rows of a tile, with the same bits.
 #[inline(always)]
-pub fn lone<S: Floats>(s: S, task: &Task, scratch: &mut Vec<f32>) {
+pub fn lone<S: Floats>(s: S, task: &Task, ahead: usize, scratch: &mut Vec<f32>) {
     let (weight, x) = (&task.weight, task.input(0));
     let safe = x.iter().fold(true, |safe, &x| safe & (moderate(x) | (x == 0.0)));
     // SAFETY: all results are written through it.
@@ -43,9 +43,9 @@ pub fn lone<S: Floats>(s: S, task: &Task, scratch: &mut Vec<f32>) {
             for ((scaled, x), factor) in scaled.chunks_mut(TILE).zip(x.chunks(TILE)).zip(factors) {
                 scaled.iter_mut().zip(x).for_each(|(scaled, x)| *scaled = x * factor);
             }
-            products::<S, false>(s, weight, rows, scaled, results);
+            products::<S, false>(s, weight, rows, ahead, scaled, results);
         } else {
-            products::<S, true>(s, weight, rows, x, results);
+            products::<S, true>(s, weight, rows, ahead, x, results);
         }
     }
 }
@@ -60,6 +60,7 @@ fn products<S: Floats, const FACTORS: bool>(
     s: S,
     weight: &View,
     rows: Range<usize>,
+    ahead: usize,
     x: &[f32],
     out: &mut [f32],
 ) {
@@ -70,7 +71,7 @@ fn products<S: Floats, const FACTORS: bool>(
         let mut sums = [s.splat8(0.0); ROWS];
         for (run, x) in x.as_chunks::<STEP>().0.chunks(TILE / STEP).enumerate() {
             for r in 0..ROWS {
-                (0..TILE).step_by(64).for_each(|at| s.prefetch(data.at(r, run * TILE + at + AHEAD)));
+                (0..TILE).step_by(64).for_each(|at| s.prefetch(data.at(r, run * TILE + at + ahead)));
             }
             for (step, halves) in halves[..x.len()].iter_mut().enumerate() {
                 for (r, halves) in halves.iter_mut().enumerate() {

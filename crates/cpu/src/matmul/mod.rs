@@ -15,7 +15,7 @@ use forebay_format::{BLOCK, Format, View};
 
 pub use self::float::decode;
 use crate::pool::Parted;
-use crate::simd::{Isa, Lanes, MOST_LANES, with_simd};
+use crate::simd::{Isa, Lanes, MOST_LANES, Simd, with_simd};
 use crate::{Threads, float_room};
 
 /// Tokens that meet weights decoded to f32. More would amortise decoding no further.
@@ -33,6 +33,11 @@ const STREAMED_BYTES: usize = 256 << 10;
 /// How far each stream is prefetched. The processor's own prefetcher runs ahead of this; further
 /// distances, and bursts, fill the first-level cache's miss buffers and stall the core.
 const AHEAD: usize = 512;
+
+/// The same for the few streams of float kernels. Zen 5 needs as much in flight as its 16 lanes have, and Zen 3 does not.
+const fn float_ahead<S: Simd>() -> usize {
+    if S::LANES == MOST_LANES { AHEAD * MOST_LANES / float::ROWS } else { AHEAD }
+}
 
 /// A row for each lane.
 #[derive(Clone, Copy)]
