@@ -61,10 +61,13 @@ impl Measure {
         {
             figures[key] = value.into();
         }
-        let words = format!(
+        let mut words = format!(
             "median {name} {median:.1e} (limit {limit:.0e}), worst {worst:.1e}, same top token in {:.1}% of rows",
             agreement * 100.0
         );
+        if matches!(self, Self::Divergence) && median > limit {
+            words += "\nweights of very few bits can magnify rounding; --precision exact avoids it";
+        }
         (median <= limit, if differing.is_empty() { bits } else { words }, figures)
     }
 }
