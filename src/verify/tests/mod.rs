@@ -84,8 +84,8 @@ impl Rig {
         let layer = self.program.layers.iter().rposition(|&first| first <= node).unwrap();
         let place = format!("first at layer {layer}, op {}: {op}", node - self.layer(layer).start);
         assert!(row.status == Status::Fail && row.to_string().contains(&place), "{row}\nis not {place}");
-        assert!(row.location.is_some_and(|it| it.layer == Some(layer) && it.op == op));
         assert_eq!(row.detail.contains("--precision exact"), word == "fast", "{row}");
+        assert!(row.location.is_some_and(|it| it.layer == Some(layer) && it.op == op));
     }
 }
 
