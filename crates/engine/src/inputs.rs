@@ -12,6 +12,8 @@ use crate::Error;
 /// Fewer rows are not worth starting a thread.
 const ROWS_FOR_A_THREAD: usize = 128;
 const MOST_THREADS: usize = 16;
+/// The rows that a thread asks the drive for before it waits for the first.
+const ROWS_IN_FLIGHT: usize = 256;
 
 /// New tokens of one sequence, and those before them.
 #[derive(Clone, Copy)]
@@ -122,12 +124,26 @@ impl Inputs {
         Ok(Self { hashers: hashers.collect::<Result<_, _>>()?, source, threads: threads.min(MOST_THREADS) })
     }
 
-    fn table_row(&self, table: &Table, row: usize, out: &mut [f32]) -> Result<(), Error> {
-        read_floats(
-            &*self.source,
-            &table.row(row).expect("ids and heads were checked against the table"),
-            out,
-        )
+    /// Reads rows of a table, one after the other, into `out`. An n-gram table is tens of gigabytes and is read at
+    /// random, so its rows mostly come from the drive.
+    fn table_rows(
+        &self,
+        table: &Table,
+        rows: impl Iterator<Item = usize>,
+        out: &mut [f32],
+    ) -> Result<(), Error> {
+        let mut rows = rows.map(|row| table.row(row).expect("ids and heads were checked against the table"));
+        let width = table.0[0].cols;
+        for out in out.chunks_mut(ROWS_IN_FLIGHT * width) {
+            let rows: Vec<_> = rows.by_ref().take(out.len() / width).collect();
+            if rows.len() > 1 {
+                rows.iter().for_each(|row| self.source.expect_small(row.data));
+            }
+            for (row, out) in rows.iter().zip(out.chunks_exact_mut(width)) {
+                read_floats(&*self.source, row, out)?;
+            }
+        }
+        Ok(())
     }
 
     /// Writes all rows of the program's input number `index`.
@@ -162,21 +178,19 @@ impl Inputs {
     ) -> Result<(), Error> {
         let (value, input) = &program.inputs[index];
         let rows = sequences.iter().flat_map(|tokens| (0..tokens.new.len()).map(move |at| (tokens, at)));
-        for ((tokens, at), out) in rows.skip(first_row).zip(out.chunks_exact_mut(program.width(*value))) {
-            let token = tokens.new[at] as usize;
-            match input {
-                Input::Embedding(table) => self.table_row(table, token, out)?,
-                Input::Ngrams(table, _) => {
-                    let rows = self.hashers[index]
-                        .as_ref()
-                        .expect("loaded with the inputs")
-                        .rows(tokens.backwards(at));
-                    for (&row, out) in rows.iter().zip(out.chunks_exact_mut(table.0[0].cols)) {
-                        self.table_row(table, row, out)?;
-                    }
-                }
-                Input::Routes(table, bank) => {
-                    let experts = program.banks[bank.0].experts.len();
+        let (rows, width) = (rows.skip(first_row), program.width(*value));
+        match input {
+            Input::Embedding(table) => {
+                self.table_rows(table, rows.map(|(tokens, at)| tokens.new[at] as usize), out)?;
+            }
+            Input::Ngrams(table, _) => {
+                let hasher = self.hashers[index].as_ref().expect("loaded with the inputs");
+                self.table_rows(table, rows.flat_map(|(tokens, at)| hasher.rows(tokens.backwards(at))), out)?;
+            }
+            Input::Routes(table, bank) => {
+                let experts = program.banks[bank.0].experts.len();
+                for ((tokens, at), out) in rows.zip(out.chunks_exact_mut(width)) {
+                    let token = tokens.new[at] as usize;
                     for (out, id) in out.iter_mut().zip(read_integers(&*self.source, &table.row(token))?) {
                         if !(0..experts as i64).contains(&id) {
                             return Err(damaged(
@@ -187,7 +201,9 @@ impl Inputs {
                         *out = f32::from_bits(id as u32);
                     }
                 }
-                Input::Angles { frequencies, lag } => {
+            }
+            Input::Angles { frequencies, lag } => {
+                for ((tokens, at), out) in rows.zip(out.chunks_exact_mut(width)) {
                     let position = (tokens.before.len() + at).saturating_sub(*lag) as f32;
                     let (cosines, sines) = out.split_at_mut(frequencies.len());
                     for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
@@ -195,8 +211,8 @@ impl Inputs {
                         (*cos, *sin) = (exact_cos as f32, exact_sin as f32);
                     }
                 }
-                Input::Carried(_) => unreachable!("the stage copies these"),
             }
+            Input::Carried(_) => unreachable!("the stage copies these"),
         }
         Ok(())
     }

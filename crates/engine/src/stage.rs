@@ -57,6 +57,10 @@ impl Source for Metered {
         self.source.read_small(extent)
     }
 
+    fn expect_small(&self, extent: Extent) {
+        self.source.expect_small(extent);
+    }
+
     fn bytes_read(&self) -> u64 {
         self.bytes.load(Ordering::Relaxed)
     }

@@ -21,7 +21,10 @@ pub trait Source: Send + Sync {
     /// Reads a short extent that lies anywhere, such as a row of a table.
     fn read_small(&self, extent: Extent) -> Result<Vec<u8>, ReadError>;
 
-    /// The bytes of aligned reads so far. Small reads are few, and mostly meet the page cache.
+    /// Says that an extent will soon be given to [`Source::read_small`], so that a drive can work on many at once.
+    fn expect_small(&self, _: Extent) {}
+
+    /// The bytes of aligned reads so far. Small reads are not counted.
     fn bytes_read(&self) -> u64;
 }
 
@@ -188,6 +191,13 @@ impl Source for Files {
         let mut bytes = vec![0; extent.len];
         self.read_cached(extent, &mut bytes)?;
         Ok(bytes)
+    }
+
+    fn expect_small(&self, extent: Extent) {
+        // To the system, a length of 0 means the rest of the file.
+        if extent.len > 0 {
+            system::expect_read(&self.files[extent.file].cached, extent.offset, extent.len);
+        }
     }
 
     fn bytes_read(&self) -> u64 {

@@ -12,4 +12,5 @@ mod simulated;
 mod speeds;
 mod split_plans;
 mod splits;
+mod tables;
 mod tiers;

@@ -38,6 +38,21 @@ pub fn expect_random_reads(file: &File) {
     }
 }
 
+/// Starts reading into the page cache, and does not wait.
+pub fn expect_read(file: &File, offset: u64, len: usize) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_os = "linux")]
+        libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, libc::POSIX_FADV_WILLNEED);
+        #[cfg(target_os = "macos")]
+        libc::fcntl(
+            file.as_raw_fd(),
+            libc::F_RDADVISE,
+            &libc::radvisory { ra_offset: offset as _, ra_count: len as _ },
+        );
+    }
+}
+
 pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     file.read_at(buffer, offset)
 }
