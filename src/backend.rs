@@ -200,11 +200,6 @@ impl Job<'_> {
         let (mut seat, backend) = member.hardware.seat(portion, self.settings.precision, memory)?;
         seat.host.reserved = self.reserved;
         let (asked, reachable) = (member.vram.or(self.settings.vram), seat.vram.map(|all| all / parts));
-        // On unified memory the planner takes a size for one more bound, and does not check it.
-        if let Some((vram, card)) = asked.zip(seat.card.as_ref()).filter(|(vram, card)| *vram > card.total) {
-            let (device, total) = (card.name.clone(), card.total);
-            return Err(Error::plan(plan::Error::OverVram { device, vram, total }));
-        }
         if let Some((_, most)) = asked.zip(reachable).filter(|(asked, most)| asked > most) {
             static WARNED: Once = Once::new();
             let (device, most) = (member.device, ByteSize(most as u64));

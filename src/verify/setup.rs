@@ -13,7 +13,7 @@ pub struct Gpu {
     /// The RAM of its driver, which stays when its engine has gone.
     pub driver_bytes: usize,
     /// What was asked for it.
-    pub vram: Option<usize>,
+    pub vram: Option<u64>,
 }
 
 impl Gpu {
@@ -23,7 +23,7 @@ impl Gpu {
 
     /// The options with the whole model on this GPU.
     pub fn alone(&self, options: &Options) -> Options {
-        let (device, vram) = (self.device, self.vram.map(|bytes| bytes as u64));
+        let (device, vram) = (self.device, self.vram);
         let cpu_share = cpu_share(options, &[device]);
         Options { device, split: Split::default(), vram, cpu_share, ..options.clone() }
     }
@@ -65,10 +65,14 @@ pub struct Setup {
 impl Setup {
     pub fn of(Plan { plan, backends, .. }: &Plan) -> Self {
         let mut gpus = Vec::<Gpu>::new();
+        // A stage's own setting may be its driver's limit, which nobody asked for.
+        let mut sizes = backends.map.vram.iter().copied();
         for (stage, &device) in plan.plans().zip(&backends.map.devices) {
-            if let Some(card) = stage.card().filter(|_| gpus.iter().all(|gpu| gpu.device != device)) {
+            let Some(card) = stage.card() else { continue };
+            let vram = sizes.next().or(plan.settings.vram.map(|bytes| bytes as u64));
+            if gpus.iter().all(|gpu| gpu.device != device) {
                 let (model, driver_bytes) = (card.model.clone(), card.footprint.host());
-                gpus.push(Gpu { device, model, driver_bytes, vram: stage.settings.vram });
+                gpus.push(Gpu { device, model, driver_bytes, vram });
             }
         }
         let nearest = plan.plans().map(|it| it.vram.as_ref().map_or(it.slots, |vram| vram.slots));

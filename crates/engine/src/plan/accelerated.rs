@@ -167,12 +167,12 @@ pub(super) struct CardCosts<'a> {
 /// What was asked for, or what is free less a margin for the driver's growth and for the display.
 pub(super) fn vram_budget(vram: Option<usize>, card: &Card) -> Result<usize, Error> {
     match vram {
+        Some(vram) if vram > card.total => {
+            Err(Error::OverVram { device: card.name.clone(), vram, total: card.total })
+        }
         _ if card.unified => Ok(vram.unwrap_or(usize::MAX)),
         None => {
             Ok(card.available - (card.available / 32).clamp(256 * MIB, 1024 * MIB).min(card.available / 8))
-        }
-        Some(vram) if vram > card.total => {
-            Err(Error::OverVram { device: card.name.clone(), vram, total: card.total })
         }
         Some(vram) => {
             if vram > card.available {

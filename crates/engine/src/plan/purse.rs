@@ -89,9 +89,10 @@ impl<'a> Purse<'a> {
     fn vram(&self, least: &[Bytes]) -> Result<Vec<usize>, Error> {
         let asked = |index: usize| self.seats[index].own(self.settings).vram;
         let one = |(index, seat): (usize, &Seat)| {
-            let Some(card) = seat.card.as_ref().filter(|card| !card.unified) else {
-                return Ok(asked(index).unwrap_or(PLENTY));
-            };
+            let Some(card) = &seat.card else { return Ok(PLENTY) };
+            if card.unified {
+                return Ok(vram_budget(asked(index), card)?.min(PLENTY));
+            }
             let here =
                 |other: usize| self.seats[other].card.as_ref().is_some_and(|it| it.identity == card.identity);
             let taken = sum((0..self.seats.len()).filter(|&other| here(other)).filter_map(asked));
@@ -122,7 +123,8 @@ impl<'a> Purse<'a> {
     }
 
     fn plan(&self, index: usize, settings: Settings, limits: Bytes) -> Result<Plan, Error> {
-        let [ram, vram, pinned] = [limits.ram, limits.vram, limits.pinned].map(Some);
+        let [ram, pinned] = [limits.ram, limits.pinned].map(Some);
+        let vram = (limits.vram < PLENTY).then_some(limits.vram);
         self.seats[index].plan(Settings { ram, vram, pinned, ..self.own(index, settings) })
     }
 

@@ -172,7 +172,9 @@ fn the_vram_budget_follows_the_card_unless_its_memory_is_the_hosts() {
     let budget = |vram, unified| plan(vram, unified).map(|plan| plan.vram.unwrap().budget);
     assert_eq!(budget(None, false).unwrap(), 7 * GIB - GIB / 4);
     assert_eq!(budget(Some(8 * GIB), false).unwrap(), 8 * GIB);
-    assert!(matches!(budget(Some(9 * GIB), false), Err(Error::OverVram { .. })));
+    for unified in [false, true] {
+        assert!(matches!(budget(Some(9 * GIB), unified), Err(Error::OverVram { .. })));
+    }
     assert!((30 * GIB..31 * GIB).contains(&budget(None, true).unwrap()));
 
     let refusal = plan(Some(1 << 20), false).unwrap_err().to_string();

@@ -142,6 +142,18 @@ fn a_card_that_is_named_twice_is_shared() {
 }
 
 #[test]
+fn a_unified_card_needs_no_size_and_takes_none_above_its_own() {
+    let rig = Rig::new(Case::DeepseekV4);
+    let mut seats = rig.seats("ca", Precision::Fast);
+    seats[1].card.as_mut().unwrap().unified = true;
+    let plan = |vram| Split::new(&rig.program, &seats, Settings { vram, ..OPEN });
+    let budget = |vram| plan(vram).unwrap().stages[1].plan.vram.as_ref().unwrap().budget;
+    assert_eq!(budget(Some(GIB)), GIB);
+    assert!(budget(None) > GIB);
+    assert!(matches!(plan(Some(9 * GIB)), Err(Error::OverVram { .. })));
+}
+
+#[test]
 fn ram_goes_to_experts_on_disk_before_copies_of_those_in_vram() {
     let rig = Rig::new(Case::DeepseekV4);
     let mut seats = rig.seats("ca", Precision::Fast);
