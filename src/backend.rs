@@ -200,7 +200,9 @@ impl Job<'_> {
         let (mut seat, backend) = member.hardware.seat(portion, self.settings.precision, memory)?;
         seat.host.reserved = self.reserved;
         let (asked, reachable) = (member.vram.or(self.settings.vram), seat.vram.map(|all| all / parts));
-        if let Some((_, most)) = asked.zip(reachable).filter(|(asked, most)| asked > most) {
+        // The planner refuses a size that is over all that the GPU has.
+        let allowed = asked.filter(|&asked| seat.card.as_ref().is_some_and(|card| asked <= card.total));
+        if let Some((_, most)) = allowed.zip(reachable).filter(|(asked, most)| asked > most) {
             static WARNED: Once = Once::new();
             let (device, most) = (member.device, ByteSize(most as u64));
             WARNED.call_once(|| {

@@ -36,7 +36,7 @@ pub struct Card {
     pub total: usize,
     /// What this process can have now, with what its context has already taken.
     pub available: usize,
-    /// Whether its memory is the host's. Then `total` and `available` are not believed.
+    /// Whether its memory is the host's. Then `available` is not believed, and `total` only bounds `--vram`.
     pub unified: bool,
     /// Of unified memory, what is free of the RAM that firmware has set aside for it. The host cannot use that.
     pub aside: usize,
@@ -286,7 +286,7 @@ impl<'a> CardCosts<'a> {
 
         let of_host = |memory, needed| Raise { memory, ..Raise::ram(needed, &costs.host) };
         let vram = match of_host(Memory::Vram, least.vram) {
-            raise if card.unified => raise,
+            raise if card.unified => Raise { total: card.total, ..raise },
             raise => Raise { available: card.available, total: card.total, ..raise },
         };
         let all = [

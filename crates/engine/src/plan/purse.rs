@@ -220,6 +220,7 @@ impl<'a> Purse<'a> {
     }
 
     fn enough_for(&self, index: usize) -> usize {
-        if self.seats[index].card.as_ref().is_some_and(|card| card.unified) { self.ram } else { PLENTY }
+        let unified = self.seats[index].card.as_ref().filter(|card| card.unified);
+        unified.map_or(PLENTY, |card| self.ram.min(card.total))
     }
 }

@@ -144,13 +144,29 @@ fn a_card_that_is_named_twice_is_shared() {
 #[test]
 fn a_unified_card_needs_no_size_and_takes_none_above_its_own() {
     let rig = Rig::new(Case::DeepseekV4);
-    let mut seats = rig.seats("ca", Precision::Fast);
-    seats[1].card.as_mut().unwrap().unified = true;
+    let seats = rig.seats("cu", Precision::Fast);
     let plan = |vram| Split::new(&rig.program, &seats, Settings { vram, ..OPEN });
     let budget = |vram| plan(vram).unwrap().stages[1].plan.vram.as_ref().unwrap().budget;
     assert_eq!(budget(Some(GIB)), GIB);
     assert!(budget(None) > GIB);
     assert!(matches!(plan(Some(9 * GIB)), Err(Error::OverVram { .. })));
+}
+
+#[test]
+fn a_remedy_keeps_within_a_unified_card_or_asks_for_a_larger_one() {
+    let rig = Rig::new(Case::DeepseekV4);
+    let remedy = |seats: &[Seat]| match Split::new(&rig.program, seats, OPEN) {
+        Err(Error::DoesNotFit(refusal)) => refusal.remedies[0].clone(),
+        other => panic!("{:?}", other.map(drop)),
+    };
+    let (mut seats, mut settings) = (rig.seats("au", Precision::Fast), OPEN);
+    seats[0].vram = Some(1 << 20);
+    mend(&remedy(&seats), &mut seats, &mut settings);
+    Split::new(&rig.program, &seats, settings).unwrap();
+
+    let mut seats = rig.seats("u", Precision::Fast);
+    (seats[0].vram, seats[0].card.as_mut().unwrap().total) = (Some(1 << 20), 1 << 20);
+    assert!(remedy(&seats).ends_with("on a larger GPU (this one has 1.0 MiB)"), "{}", remedy(&seats));
 }
 
 #[test]
