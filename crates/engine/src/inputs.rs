@@ -44,20 +44,28 @@ pub struct Inputs {
     threads: usize,
 }
 
-fn read<T>(source: &dyn Source, matrix: &Matrix, decode: impl FnOnce(View) -> T) -> Result<T, Error> {
+/// `data` is the matrix's own, if that has been read already.
+fn read<T>(
+    source: &dyn Source,
+    matrix: &Matrix,
+    data: Option<Vec<u8>>,
+    decode: impl FnOnce(View) -> T,
+) -> Result<T, Error> {
     let bytes = |extent: Option<Extent>| extent.map_or(Ok(Vec::new()), |extent| source.read_small(extent));
-    let (data, scales) = (source.read_small(matrix.data)?, bytes(matrix.scales)?);
+    let (data, scales) = (data.map_or_else(|| source.read_small(matrix.data), Ok)?, bytes(matrix.scales)?);
     Ok(decode(matrix.view(&data, &scales).with_factor(&bytes(matrix.factor)?)))
 }
 
 fn read_floats(source: &dyn Source, matrix: &Matrix, out: &mut [f32]) -> Result<(), Error> {
-    read(source, matrix, |view| {
+    read(source, matrix, None, |view| {
         out.chunks_exact_mut(matrix.cols).enumerate().for_each(|(row, out)| view.decode_row(row, out));
     })
 }
 
 fn read_integers(source: &dyn Source, matrix: &Matrix) -> Result<Vec<i64>, Error> {
-    read(source, matrix, |view| (0..matrix.rows).filter_map(|row| view.integers(row)).flatten().collect())
+    read(source, matrix, None, |view| {
+        (0..matrix.rows).filter_map(|row| view.integers(row)).flatten().collect()
+    })
 }
 
 fn constants(source: &dyn Source, integers: &Integers) -> Result<Vec<i64>, Error> {
@@ -132,15 +140,13 @@ impl Inputs {
         rows: impl Iterator<Item = usize>,
         out: &mut [f32],
     ) -> Result<(), Error> {
+        let (source, width) = (&*self.source, table.0[0].cols);
         let mut rows = rows.map(|row| table.row(row).expect("ids and heads were checked against the table"));
-        let width = table.0[0].cols;
         for out in out.chunks_mut(ROWS_IN_FLIGHT * width) {
-            let rows: Vec<_> = rows.by_ref().take(out.len() / width).collect();
-            if rows.len() > 1 {
-                rows.iter().for_each(|row| self.source.expect_small(row.data));
-            }
-            for (row, out) in rows.iter().zip(out.chunks_exact_mut(width)) {
-                read_floats(&*self.source, row, out)?;
+            let tried = rows.by_ref().take(out.len() / width).map(|row| (source.try_small(row.data), row));
+            let tried: Vec<_> = tried.collect();
+            for ((data, row), out) in tried.into_iter().zip(out.chunks_exact_mut(width)) {
+                read(source, &row, data, |view| view.decode_row(0, out))?;
             }
         }
         Ok(())

@@ -57,8 +57,8 @@ impl Source for Metered {
         self.source.read_small(extent)
     }
 
-    fn expect_small(&self, extent: Extent) {
-        self.source.expect_small(extent);
+    fn try_small(&self, extent: Extent) -> Option<Vec<u8>> {
+        self.source.try_small(extent)
     }
 
     fn bytes_read(&self) -> u64 {

@@ -21,8 +21,11 @@ pub trait Source: Send + Sync {
     /// Reads a short extent that lies anywhere, such as a row of a table.
     fn read_small(&self, extent: Extent) -> Result<Vec<u8>, ReadError>;
 
-    /// Says that an extent will soon be given to [`Source::read_small`], so that a drive can work on many at once.
-    fn expect_small(&self, _: Extent) {}
+    /// The same, if that needs no wait. Otherwise it may start the drive on the extent, so that the drive works on
+    /// many at once, and the caller uses [`Source::read_small`] later.
+    fn try_small(&self, _: Extent) -> Option<Vec<u8>> {
+        None
+    }
 
     /// The bytes of aligned reads so far. Small reads are not counted.
     fn bytes_read(&self) -> u64;
@@ -193,11 +196,12 @@ impl Source for Files {
         Ok(bytes)
     }
 
-    fn expect_small(&self, extent: Extent) {
-        // To the system, a length of 0 means the rest of the file.
-        if extent.len > 0 {
-            system::expect_read(&self.files[extent.file].cached, extent.offset, extent.len);
-        }
+    fn try_small(&self, extent: Extent) -> Option<Vec<u8>> {
+        // In a hint, a length of 0 would mean the rest of the file.
+        let mut bytes = vec![0; extent.len];
+        (bytes.is_empty()
+            || system::read_or_start(&self.files[extent.file].cached, &mut bytes, extent.offset))
+        .then_some(bytes)
     }
 
     fn bytes_read(&self) -> u64 {
@@ -238,6 +242,7 @@ mod tests {
                     scope.spawn(move || {
                         for _ in 0..50 {
                             assert_eq!(files.read_small(extent).unwrap(), bytes[at..][..len]);
+                            assert!(files.try_small(extent).is_none_or(|got| got == bytes[at..][..len]));
                             assert_eq!(files.read_widened(extent).unwrap(), bytes[at..][..len]);
                         }
                     });
@@ -271,6 +276,7 @@ mod tests {
             assert_eq!(read_tail(&files).unwrap(), bytes[ALIGN..]);
             for size in [8291, 8192, 5000, 10] {
                 File::options().write(true).open(&path).unwrap().set_len(size).unwrap();
+                assert_eq!(files.try_small(Extent { file: 0, offset: size - 5, len: 6 }), None);
                 let error = read_tail(&files).unwrap_err();
                 assert!(
                     matches!(error, ReadError::Short { size: got, needed: 8292, .. } if got == size),

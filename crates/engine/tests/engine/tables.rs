@@ -8,12 +8,17 @@ use forebay_format::Extent;
 use forebay_program::Input;
 use forebay_testbed::Case;
 
-use crate::rig::{PLAIN, Rig, append};
+use crate::rig::{PLAIN, Rig, append, assert_same_bits, logits};
 
-/// Each small extent in order, and whether it was read or only announced.
+/// Each small extent in order, and whether it was waited for or only tried.
 type Log = Arc<Mutex<Vec<(Extent, bool)>>>;
 
+/// Two in three of its rows are not at hand.
 struct Logged(Files, Log);
+
+fn is_at_hand(extent: Extent) -> bool {
+    (extent.offset / extent.len as u64).is_multiple_of(3)
+}
 
 impl Source for Logged {
     fn read_aligned(&self, extent: Extent, buffer: &mut [u8]) -> Result<(), ReadError> {
@@ -25,9 +30,9 @@ impl Source for Logged {
         self.0.read_small(extent)
     }
 
-    fn expect_small(&self, extent: Extent) {
+    fn try_small(&self, extent: Extent) -> Option<Vec<u8>> {
         self.1.lock().unwrap().push((extent, false));
-        self.0.expect_small(extent);
+        is_at_hand(extent).then(|| self.0.read_small(extent).unwrap())
     }
 
     fn bytes_read(&self) -> u64 {
@@ -36,11 +41,14 @@ impl Source for Logged {
 }
 
 #[test]
-fn all_n_gram_rows_of_a_token_are_asked_for_before_the_first_is_read() {
+fn n_gram_rows_are_asked_for_together_and_only_the_missing_are_waited_for() {
     for case in [Case::Qwen4Exp, Case::Qwen4ExpFp8, Case::Qwen4ExpGguf] {
         let (rig, log) = (Rig::new(case), Log::default());
         let source = |files| Arc::new(Logged(files, log.clone())) as _;
         let mut engine = rig.custom(PLAIN, Isa::best(), source, |cpu| Box::new(cpu));
+        let want = logits(&mut rig.engine(PLAIN), &rig.tokens);
+        assert_same_bits(&logits(&mut engine, &rig.tokens), &want, case);
+
         let mut sequence = engine.start().unwrap();
         let ngrams = rig.program.inputs.iter().find_map(|(_, input)| match input {
             Input::Ngrams(table, hash) => Some((table, hash.sizes.count())),
@@ -56,9 +64,10 @@ fn all_n_gram_rows_of_a_token_are_asked_for_before_the_first_is_read() {
             log.lock().unwrap().clear();
             append(&mut engine, &mut sequence, tokens).unwrap();
             let rows: Vec<_> = log.lock().unwrap().iter().copied().filter(|(row, _)| is_row(row)).collect();
-            let first = &rows[..tokens.len() * heads];
-            let phases = [false, true].map(|read| first.iter().map(move |&(row, _)| (row, read)));
-            assert_eq!(rows, phases.into_iter().flatten().collect::<Vec<_>>(), "{case:?}");
+            let (tried, waited) = rows.split_at(tokens.len() * heads);
+            assert!(tried.iter().all(|&(_, waited)| !waited), "{case:?}");
+            let missing = tried.iter().filter(|(row, _)| !is_at_hand(*row)).map(|&(row, _)| (row, true));
+            assert_eq!(waited, missing.collect::<Vec<_>>(), "{case:?}");
         }
     }
 }

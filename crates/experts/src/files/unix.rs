@@ -38,19 +38,29 @@ pub fn expect_random_reads(file: &File) {
     }
 }
 
-/// Starts reading into the page cache, and does not wait.
-pub fn expect_read(file: &File, offset: u64, len: usize) {
-    // SAFETY: as above.
+/// Fills the buffer if the page cache has all of it, and otherwise starts reading into that cache. Hinting at
+/// cached rows too makes many threads contend in the kernel.
+#[cfg(target_os = "linux")]
+pub fn read_or_start(file: &File, buffer: &mut [u8], offset: u64) -> bool {
+    let (file, len) = (file.as_raw_fd(), buffer.len());
+    let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: len };
+    // SAFETY: the descriptor is open, and the vector is the buffer. The read that follows reports any fault.
     unsafe {
-        #[cfg(target_os = "linux")]
-        libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, libc::POSIX_FADV_WILLNEED);
-        #[cfg(target_os = "macos")]
-        libc::fcntl(
-            file.as_raw_fd(),
-            libc::F_RDADVISE,
-            &libc::radvisory { ra_offset: offset as _, ra_count: len as _ },
-        );
+        let filled = libc::preadv2(file, &vector, 1, offset as _, libc::RWF_NOWAIT) == len as isize;
+        if !filled {
+            libc::posix_fadvise(file, offset as _, len as _, libc::POSIX_FADV_WILLNEED);
+        }
+        filled
     }
+}
+
+/// Starts reading into the page cache, and never fills the buffer.
+#[cfg(target_os = "macos")]
+pub fn read_or_start(file: &File, buffer: &mut [u8], offset: u64) -> bool {
+    let range = libc::radvisory { ra_offset: offset as _, ra_count: buffer.len() as _ };
+    // SAFETY: the descriptor is open. The call is a hint, so its failure does no harm.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_RDADVISE, &range) };
+    false
 }
 
 pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {

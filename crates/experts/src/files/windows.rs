@@ -33,8 +33,10 @@ pub fn open_direct(path: &Path) -> io::Result<File> {
 /// Rows are read directly, so nothing reads ahead of them.
 pub fn expect_random_reads(_: &File) {}
 
-/// Windows takes no such hint for a file that is not mapped.
-pub fn expect_read(_: &File, _: u64, _: usize) {}
+/// Does neither, since Windows takes no hint for a file that is not mapped.
+pub fn read_or_start(_: &File, _: &mut [u8], _: u64) -> bool {
+    false
+}
 
 pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     // Each read has its own event, since the file's is set by whichever read ends first.
